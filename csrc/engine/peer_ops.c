@@ -90,12 +90,18 @@ static void on_link_changed(struct scsi_link *link)
 	}
 }
 
+static void on_deferred_error(struct scsi_link *link, const uint8_t lun[8])
+{
+	peer_deferred_error(((struct link_binding *)link->owner)->peer, link->id, lun);
+}
+
 void link_bind(struct link_binding *binding, struct scsi_link *link, const struct object *object)
 {
 	binding->link = link;
 	link->id = object->handle;
 	link->owner = binding;
 	link->changed = on_link_changed;
+	link->deferred_error = on_deferred_error;
 }
 
 static struct scsi_link *link_face(struct object *object)
@@ -156,10 +162,10 @@ static void on_executed(struct scsi_command *command)
 {
 	struct execution *execution = container_of(command, struct execution, command);
 	struct iserd_execute_result result = {command->status, command->sense_key, command->asc,
-					      command->ascq};
+					      command->ascq, command->deferred};
 	struct scsi_link *link = call_find_link(execution->call, execution->link);
 	if (link && command->outcome == SCSI_ANSWERED && command->status == SCSI_CHECK_CONDITION &&
-	    command->sense_key == SCSI_UNIT_ATTENTION)
+	    command->sense_key == SCSI_UNIT_ATTENTION && !command->deferred)
 		scsi_link_share_attention(link, command->lun);
 	if (command->outcome == SCSI_ANSWERED)
 		call_reply_parts(execution->call, &result, sizeof result, command->data,

@@ -216,7 +216,10 @@ void op_volume_io(struct call *call)
 	}
 	io->call = call;
 	io->request.block = block;
-	volume_submit(call_volume(call), &io->request);
+	if (args->internal && block.op == BLOCK_FLUSH)
+		volume_submit_internal(call_volume(call), &io->request);
+	else
+		volume_submit(call_volume(call), &io->request);
 }
 
 static void on_load_ended(void *call, const struct iserd_load_result *result, int error)

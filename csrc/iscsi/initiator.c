@@ -91,10 +91,14 @@ static void close_link(struct scsi_link *link, const char *reason)
 	iscsi_close(initiator_of(link)->conn, "%s", reason);
 }
 
-static void on_async(struct initiator *session, const uint8_t *bhs)
+static void on_async(struct initiator *session, const struct iscsi_incoming *pdu)
 {
+	const uint8_t *bhs = pdu->bhs;
 	switch (bhs[BHS_ASYNC_EVENT]) {
 	case ASYNC_SCSI_EVENT:
+		if (pdu->length > 2 && pdu->data)
+			scsi_link_take_sense(&session->link, bhs + BHS_LUN, pdu->data + 2,
+					     min32(get_be16(pdu->data), pdu->length - 2));
 		scsi_link_notify(&session->link, ISERD_LINK_LUNS_CHANGED);
 		break;
 	case ASYNC_LOGOUT_REQUEST:
@@ -127,7 +131,7 @@ static void on_received(struct iscsi_conn *conn, const struct iscsi_incoming *pd
 		on_task_response(session, pdu->bhs);
 		break;
 	case ISCSI_ASYNC:
-		on_async(session, pdu->bhs);
+		on_async(session, pdu);
 		break;
 	case ISCSI_LOGOUT_RESPONSE:
 		iscsi_close(conn, "logged out");

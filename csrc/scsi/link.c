@@ -32,7 +32,7 @@ void scsi_link_submit(struct scsi_link *link, struct scsi_command *command)
 {
 	command->outcome = SCSI_LOST;
 	command->residual = 0;
-	command->overflow = false;
+	command->overflow = command->deferred = false;
 	command->status = command->sense_key = command->asc = command->ascq = 0;
 	if (link->load++ == 0)
 		link->moved_at = link->reactor->now;
@@ -83,8 +83,23 @@ static void log_out_when_idle(struct scsi_link *link)
 static bool is_conversation(const struct scsi_command *command)
 {
 	return command->outcome == SCSI_ANSWERED && command->status == SCSI_CHECK_CONDITION &&
+	       !command->deferred &&
 	       (command->sense_key == SCSI_UNIT_ATTENTION ||
 		(command->sense_key == SCSI_ILLEGAL_REQUEST && command->kind == ISERD_IO_OTHER));
+}
+
+static void pass_on_deferred_error(struct scsi_link *link, const struct scsi_command *command)
+{
+	if (unlikely(command->deferred) && command->sense_key > SCSI_RECOVERED_ERROR)
+		link->deferred_error(link, command->lun);
+}
+
+void scsi_link_take_sense(struct scsi_link *link, const uint8_t lun[8], const uint8_t *sense, uint32_t length)
+{
+	struct scsi_command command = {0};
+	memcpy(command.lun, lun, sizeof command.lun);
+	scsi_command_set_sense(&command, sense, length);
+	pass_on_deferred_error(link, &command);
 }
 
 static struct scsi_command *free_slot(struct scsi_link *link, uint32_t index)
@@ -95,6 +110,7 @@ static struct scsi_command *free_slot(struct scsi_link *link, uint32_t index)
 	link->moved_at = link->reactor->now;
 	stats_record(&link->stats, command->kind, good ? command->length : 0, link->moved_at - slot->sent_at,
 		     !good && !is_conversation(command));
+	pass_on_deferred_error(link, command);
 	slot->command = NULL;
 	link->free_slots[link->free_count++] = (uint8_t)index;
 	return command;
@@ -223,6 +239,7 @@ void scsi_command_set_sense(struct scsi_command *command, const uint8_t *sense, 
 	if (length)
 		memcpy(start, sense, min32(length, sizeof start));
 	bool descriptors = (start[0] & 0x7e) == 0x72;
+	command->deferred = (start[0] & 0x7d) == 0x71;
 	command->sense_key = start[descriptors ? 1 : 2] & 0x0f;
 	command->asc = start[descriptors ? 2 : 12];
 	command->ascq = start[descriptors ? 3 : 13];

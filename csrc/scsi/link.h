@@ -35,6 +35,7 @@ struct scsi_command {
 	uint32_t residual; /* bytes that were not transferred */
 	bool overflow;     /* the target wanted to transfer more */
 	uint8_t status, sense_key, asc, ascq;
+	bool deferred; /* the sense is about an earlier command, and this one was not run */
 };
 
 struct scsi_link;
@@ -74,6 +75,8 @@ struct scsi_link {
 	unsigned events;   /* ISERD_LINK_* not yet taken by the owner */
 	struct reason end; /* why it closed */
 	void (*changed)(struct scsi_link *link);
+	/* The owner's too: the LUN has lost a write that it had acknowledged. */
+	void (*deferred_error)(struct scsi_link *link, const uint8_t lun[8]);
 	void *owner;
 	struct list users; /* of struct scsi_link_user */
 
@@ -146,6 +149,9 @@ void scsi_link_complete(struct scsi_link *link, uint32_t slot);
 uint32_t scsi_link_abort_done(struct scsi_link *link, bool confirmed);
 /* Passes ISERD_LINK_* on to the control plane. */
 void scsi_link_notify(struct scsi_link *link, unsigned events);
+/* For sense data that belongs to no command of the link's: that of an event or of a ping. */
+void scsi_link_take_sense(struct scsi_link *link, const uint8_t lun[8], const uint8_t *sense,
+			  uint32_t length);
 /* The transport touches no buffer any more. Every command comes back, and then the owner is told. */
 void scsi_link_closed(struct scsi_link *link, const char *reason);
 

@@ -291,6 +291,8 @@ static void on_response(struct srp_initiator *channel, const uint8_t *unit, uint
 		conclude(channel, slot, failed ? SCSI_FAILED : SCSI_ANSWERED);
 	} else if (tag == PING_TAG && channel->ping.awaited) {
 		channel->ping.awaited = false;
+		scsi_link_take_sense(&channel->link, (uint8_t[8]){0}, unit + SRP_RESPONSE_SIZE + data_length,
+				     sense_length);
 	} else if (tag == ABORT_TAG && channel->abort.awaited) {
 		on_abort_response(channel, data_length && !failed);
 	} else if (tag && tag == channel->aborted_tag) {
@@ -338,6 +340,8 @@ static void on_received(struct fabric_conn *fabric, const uint8_t *unit, uint32_
 	} else if (unit[0] == SRP_EVENT_REQUEST) {
 		if (take_credits(channel, unit))
 			answer_target(channel, SRP_EVENT_RESPONSE, unit);
+		scsi_link_take_sense(&channel->link, unit + SRP_EVENT_LUN, unit + SRP_EVENT_SIZE,
+				     min32(get_be32(unit + SRP_EVENT_SENSE_LENGTH), size - SRP_EVENT_SIZE));
 		scsi_link_notify(&channel->link, ISERD_LINK_LUNS_CHANGED);
 	} else if (unit[0] == SRP_TARGET_LOGOUT) {
 		on_logout(channel, get_be32(unit + SRP_REASON));

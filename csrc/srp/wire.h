@@ -48,6 +48,7 @@ enum {
 	SRP_RESPONSE_SIZE = 36,
 	SRP_RESPONSE_DATA_SIZE = 4, /* of which the last byte is the code */
 
+	SRP_EVENT_LUN = 20,
 	SRP_EVENT_SENSE_LENGTH = 28,
 	SRP_EVENT_SIZE = 36,
 

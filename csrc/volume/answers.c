@@ -14,6 +14,8 @@ enum additional_sense {
 };
 
 #define ASCQ_SPACE_ALLOCATION_FAILED 0x07
+/* Linux tries as often. */
+#define DEFERRED_RETRIES 5
 #define LBA_STATUS_HEADER 8
 #define LBA_STATUS_DESCRIPTOR 16
 #define DEALLOCATED 1
@@ -36,6 +38,8 @@ static enum verdict judge_success(struct piece *piece)
 	bool moves_blocks = command->kind == ISERD_IO_READ || command->kind == ISERD_IO_WRITE;
 	if (moves_blocks && (command->residual || command->overflow))
 		return fail(piece, EIO, "the target reported success, but moved the wrong number of bytes");
+	if (command->kind == ISERD_IO_FLUSH)
+		cache_flushed(piece);
 	return VERDICT_DONE;
 }
 
@@ -58,8 +62,7 @@ static enum verdict judge_unsupported(struct piece *piece)
 		args->thin = false;
 		return VERDICT_AGAIN;
 	case SCSI_SYNCHRONIZE_CACHE_10:
-		return args->write_cache ? fail(piece, EIO, "the LUN has a write cache, but cannot flush it")
-					 : VERDICT_DONE;
+		return fail(piece, EIO, "the LUN has a write cache, but cannot flush it");
 	default:
 		return fail(piece, EIO, "the target does not support the command");
 	}
@@ -80,7 +83,19 @@ static enum verdict probe_again(struct piece *piece)
 static enum verdict judge_sense(struct piece *piece)
 {
 	const struct scsi_command *command = &piece->command;
+	/* The link has passed that error on. This command was only in its way. */
+	if (command->deferred)
+		return piece->request->setbacks < DEFERRED_RETRIES
+			       ? VERDICT_SET_BACK
+			       : fail(piece, EIO, "the target keeps answering with deferred errors");
+	bool is_flush = command->kind == ISERD_IO_FLUSH;
+	if (is_flush && command->asc != ASC_LUN_NOT_SUPPORTED && cache_accept_refusal(piece))
+		return VERDICT_DONE;
 	switch (command->sense_key) {
+	case SCSI_NO_SENSE:
+		if (is_flush && piece->request->setbacks < CACHE_VAGUE_REFUSALS)
+			return VERDICT_SET_BACK;
+		return fail(piece, EIO, "the target failed the command, and gave no reason");
 	case SCSI_RECOVERED_ERROR:
 		return judge_success(piece);
 	case SCSI_UNIT_ATTENTION:

@@ -22,8 +22,6 @@ static inline struct route *routes_pick(struct volume *volume)
 }
 
 /* request.c */
-/* Like volume_submit, but unchecked, unordered and uncounted. */
-void request_submit_internal(struct volume *volume, struct volume_request *request);
 /* It has its turn among the writers, and any room that it needs in the journal. */
 void request_begin(struct volume_request *request);
 void request_piece_ended(struct volume_request *request);
@@ -56,6 +54,30 @@ enum verdict {
 enum verdict answer_judge(struct piece *piece);
 /* Turns the data of GET LBA STATUS into the request's extents. */
 void answer_read_extents(struct piece *piece);
+
+/* cache.c */
+/* A refusal of a flush that gives no reason may be a passing fault, so it takes this many. */
+#define CACHE_VAGUE_REFUSALS 3
+/* After `args` has changed. */
+void cache_configure(struct volume *volume, enum iserd_write_cache before);
+bool cache_needs_flush(const struct volume *volume);
+void cache_flushed(const struct piece *piece);
+/* Whether this CHECK CONDITION to a flush only shows that there is nothing to flush. */
+bool cache_accept_refusal(const struct piece *piece);
+
+static inline bool cache_may_hold_writes(const struct volume *volume)
+{
+	const struct cache *cache = &volume->cache;
+	if (volume->args.write_cache == ISERD_CACHE_OFF)
+		return cache->times_turned_off != cache->flushed_after_turning_off;
+	return cache->exists || !cache->lacks_flush;
+}
+
+/* deferred.c */
+/* Takes on an error that the LUN reported before it was the volume's. */
+void deferred_claim(struct volume *volume, const uint8_t lun[8]);
+/* Fails a client's flush if there is an error that no flush had reported when this one came. */
+void deferred_report(struct volume_request *flush);
 
 /* journal.c */
 int journal_init(struct volume *volume);

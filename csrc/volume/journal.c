@@ -48,7 +48,7 @@ static void flush_if_full(struct volume *volume)
 		return;
 	journal->flushing = true;
 	journal->flush.block = (struct block_request){.op = BLOCK_FLUSH, .done = on_flushed};
-	request_submit_internal(volume, &journal->flush);
+	volume_submit_internal(volume, &journal->flush);
 }
 
 static void on_room(struct buffer *buffer)
@@ -109,6 +109,7 @@ int journal_flushed(struct volume *volume, uint64_t covered)
 		volume_suspect_restart(volume);
 		return EIO;
 	}
+	volume->deferred.replays = 0;
 	volume->writes_flushed = max64(volume->writes_flushed, covered);
 	for (struct journal_record *record;
 	     (record = list_first(&journal->list, struct journal_record, node)) &&
@@ -163,7 +164,7 @@ void journal_replay_if_due(struct volume *volume)
 						       .length = record->length,
 						       .data = record->buffer.data,
 						       .done = on_replayed};
-	request_submit_internal(volume, &journal->replay);
+	volume_submit_internal(volume, &journal->replay);
 }
 
 int journal_init(struct volume *volume)

@@ -11,6 +11,7 @@ int peer_init(struct peer *peer, struct reactor *reactor, uint64_t buffer_size)
 	peer->reactor = reactor;
 	list_init(&peer->free_pieces);
 	list_init(&peer->starved);
+	list_init(&peer->volume_list);
 	peer->feed_task.run = request_feed_starved;
 	peer->pieces = calloc(PEER_PIECES, sizeof *peer->pieces);
 	peer->doubts = calloc((size_t)PEER_DOUBTS, sizeof *peer->doubts);

@@ -9,6 +9,8 @@
 /* Every command of every route of a volume may be lost at once. */
 #define PEER_DOUBTS (ISERD_ROUTES * SCSI_LINK_DEPTH)
 
+#define PEER_UNCLAIMED 64
+
 struct volume;
 struct volume_request;
 
@@ -22,7 +24,8 @@ struct piece {
 	uint64_t link_id;
 	struct route *route;
 	uint32_t route_generation;
-	bool partial; /* less than one block */
+	uint32_t times_turned_off; /* a flush: the cache's, when it was sent */
+	bool partial;              /* less than one block */
 };
 
 /* A write that was on its way when its link ended, and so may still land. */
@@ -41,6 +44,7 @@ struct peer {
 	uint8_t *zeroes;     /* ISERD_MAX_TRANSFER of them */
 	uint64_t data_share; /* half of `data`: what one volume may hold, if it is not the only one */
 	uint32_t volumes;
+	struct list volume_list;
 
 	struct piece *pieces;
 	uint32_t pieces_used; /* those above have never been touched */
@@ -50,12 +54,19 @@ struct peer {
 
 	struct doubt *doubts;
 	uint32_t doubt_count;
+
+	/* LUNs that reported a deferred error before any volume had them. */
+	uint8_t unclaimed[PEER_UNCLAIMED][8];
+	uint32_t unclaimed_count;
 };
 
 /* `peer` is zeroed. Returns 0 or an errno value; destroy it either way. */
 int peer_init(struct peer *peer, struct reactor *reactor, uint64_t buffer_size);
 /* Its volumes and links are gone. */
 void peer_destroy(struct peer *peer);
+
+/* That LUN has lost a write that it had acknowledged. */
+void peer_deferred_error(struct peer *peer, uint64_t link_id, const uint8_t lun[8]);
 
 /* The link can no longer write, so nothing that was lost with it is in doubt. */
 void peer_fenced(struct peer *peer, uint64_t link_id);

@@ -39,7 +39,8 @@ static inline void make_read_write(struct piece *piece, bool writes, uint8_t *da
 		put_be64(cdb + 2, lba);
 		put_be32(cdb + 10, (uint32_t)blocks);
 	}
-	if (writes && (request->block.flags & BLOCK_FUA) && !request->flush_after)
+	if (writes && (request->block.flags & BLOCK_FUA) && !request->flush_after &&
+	    volume->args.write_cache != ISERD_CACHE_OFF)
 		cdb[1] = FUA_BIT;
 }
 
@@ -153,7 +154,7 @@ static void on_answer(struct scsi_command *command)
 {
 	struct piece *piece = container_of(command, struct piece, command);
 	bool plainly_good = command->outcome == SCSI_ANSWERED && command->status == SCSI_GOOD &&
-			    !command->residual && !command->overflow &&
+			    !command->residual && !command->overflow && command->kind != ISERD_IO_FLUSH &&
 			    piece->route_generation == piece->route->generation;
 	enum verdict verdict = likely(plainly_good) ? VERDICT_DONE : answer_judge(piece);
 	if (likely(!piece->scratch.data) || verdict != VERDICT_DONE || use_scratch(piece))
@@ -215,16 +216,20 @@ static void cut(struct piece *piece, struct volume_request *request)
 	request->cursor += piece->length;
 }
 
-/* A LUN that lacks trim or block status needs no command for either. */
+/* A LUN that lacks a cache, trim or block status needs no command for those. */
 static bool serve_without_target(struct volume_request *request)
 {
 	const struct iserd_volume_args *args = &request->volume->args;
 	struct block_request *block = &request->block;
-	if (block->op == BLOCK_STATUS && !args->thin) {
+	if (request->flushing) {
+		if (cache_needs_flush(request->volume))
+			return false;
+		request->covers = request->volume->writes_done;
+	} else if (block->op == BLOCK_STATUS && !args->thin) {
 		*(struct block_extent *)(void *)block->data =
 			(struct block_extent){.length = (uint32_t)min64(block->length, 1U << 31)};
 		block->extents = 1;
-	} else if (block->op != BLOCK_TRIM || args->max_unmap || request->flushing) {
+	} else if (block->op != BLOCK_TRIM || args->max_unmap) {
 		return false;
 	}
 	request->cursor = request->end;
@@ -235,7 +240,7 @@ bool piece_issue(struct volume_request *request)
 {
 	struct volume *volume = request->volume;
 	enum block_op op = request->block.op;
-	if (unlikely(op > BLOCK_FLUSH) && serve_without_target(request))
+	if (unlikely(op > BLOCK_FLUSH || request->flushing) && serve_without_target(request))
 		return true;
 	struct piece *piece = take_piece(volume->peer);
 	if (unlikely(!piece))
@@ -248,6 +253,7 @@ bool piece_issue(struct volume_request *request)
 
 	if (request->flushing) {
 		request->covers = volume->writes_done;
+		piece->times_turned_off = volume->cache.times_turned_off;
 		set_transfer(&piece->command, SCSI_NO_DATA, NULL, 0, ISERD_IO_FLUSH);
 		piece->command.cdb[0] = SCSI_SYNCHRONIZE_CACHE_10;
 	} else if (unlikely(piece->partial || request->bounce || op == BLOCK_TRIM || op == BLOCK_STATUS)) {

@@ -29,10 +29,13 @@ static void finish(struct volume_request *request)
 	struct volume *volume = request->volume;
 	struct block_request *block = &request->block;
 	if (list_is_linked(&request->writing)) {
-		bool durable = request->flush_after || (block->flags & BLOCK_FUA);
+		bool durable =
+			request->flush_after || (block->flags & BLOCK_FUA) || !cache_may_hold_writes(volume);
 		volume->writes_done += !block->error && !durable;
 		journal_settle(request);
 		writers_leave(request);
+	} else if (unlikely(block->op == BLOCK_FLUSH) && !request->internal && !block->error) {
+		deferred_report(request);
 	}
 	if (likely(!request->internal))
 		stats_record(&volume->stats.io, kind_of(block->op), block->length,
@@ -224,6 +227,7 @@ static inline void prepare(struct volume *volume, struct volume_request *request
 	if (block->op == BLOCK_FLUSH) {
 		request->start = request->pass_start = 0;
 		request->end = 1;
+		request->errors_reported = volume->deferred.reported;
 	} else if (block->op == BLOCK_TRIM) {
 		request->start = align_up(request->start, volume->args.block_size);
 		request->end = max64(align_down(request->end, volume->args.block_size), request->start);
@@ -239,7 +243,7 @@ static inline void prepare(struct volume *volume, struct volume_request *request
 	volume->requests++;
 }
 
-void request_submit_internal(struct volume *volume, struct volume_request *request)
+void volume_submit_internal(struct volume *volume, struct volume_request *request)
 {
 	prepare(volume, request, true);
 	request_begin(request);

@@ -70,7 +70,7 @@ static void clear(struct route *route, uint64_t grace)
 static void report_unflushed(struct volume *volume)
 {
 	uint64_t count = volume->writes_done - max64(volume->writes_flushed, volume->writes_reported);
-	if (!count || !volume->args.write_cache || volume_keeps_journal(volume))
+	if (!count || !cache_may_hold_writes(volume) || volume_keeps_journal(volume))
 		return;
 	volume->writes_reported = volume->writes_done;
 	volume->stats.unflushed_writes += count;
@@ -142,8 +142,12 @@ void volume_set_route(struct volume *volume, uint32_t index, struct scsi_link *l
 		volume->active_at = volume->peer->reactor->now;
 	if (!route->link) {
 		route->link = link;
+		route->link_id = link->id;
 		memcpy(route->lun, lun, sizeof route->lun);
 		list_append(&link->users, &route->user.node);
+		/* The target may be another release of itself by now. */
+		volume->cache.lacks_flush = false;
+		deferred_claim(volume, lun);
 		volume_suspect_restart(volume);
 	}
 	route->unconfirmed = false;

@@ -26,6 +26,8 @@ void volume_complain(struct volume *volume, const char *format, ...)
 /* A doubt can outlast its request, and whoever serves the disk next must know of it. */
 static void end_drain(struct volume *volume, int error)
 {
+	if (volume->deferred.count != volume->deferred.reported)
+		error = EIO;
 	volume->drained(volume, !error && doubts_remain(volume) ? EINPROGRESS : error);
 }
 
@@ -42,7 +44,7 @@ static void send_last_flush(struct volume *volume)
 		return;
 	}
 	volume->last_flush.block = (struct block_request){.op = BLOCK_FLUSH, .done = on_last_flush};
-	request_submit_internal(volume, &volume->last_flush);
+	volume_submit_internal(volume, &volume->last_flush);
 }
 
 static void release(struct volume *volume)
@@ -51,6 +53,7 @@ static void release(struct volume *volume)
 	timer_stop(&volume->kick_timer);
 	timer_stop(&volume->hold_timer);
 	volume->peer->volumes--;
+	list_remove(&volume->in_peer);
 	doubts_forget(volume);
 	journal_destroy(&volume->journal);
 	free(volume->name);
@@ -87,7 +90,9 @@ int volume_init(struct volume *volume, struct peer *peer, const struct iserd_vol
 {
 	volume->peer = peer;
 	peer->volumes++;
+	list_append(&peer->volume_list, &volume->in_peer);
 	volume->args = *args;
+	cache_configure(volume, args->write_cache);
 	volume->block_shift = (uint32_t)__builtin_ctz(args->block_size);
 	list_init(&volume->writers);
 	list_init(&volume->unadmitted);
@@ -111,6 +116,7 @@ void volume_configure(struct volume *volume, const struct iserd_volume_args *arg
 	if (old.durability == ISERD_DURABILITY_REPLAY || args->durability == ISERD_DURABILITY_REPLAY)
 		volume->args.durability = old.durability;
 	volume->args.replay_size = old.replay_size;
+	cache_configure(volume, old.write_cache);
 	if (!volume->best && args->hold != old.hold)
 		routes_start_hold(volume, 0);
 	volume_kick(volume);

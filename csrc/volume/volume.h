@@ -27,6 +27,7 @@ struct volume_request {
 	uint64_t covers;     /* a flush: `writes_done` when it was sent */
 	uint64_t troubled_at, not_before;
 	uint32_t pieces, blockers, setbacks;
+	uint32_t errors_reported; /* a flush: the deferred errors that clients knew of when it came */
 	bool blocks_others;
 	bool flushing;    /* in its flush phase */
 	bool flush_after; /* durable by a flush of its own */
@@ -37,6 +38,7 @@ struct volume_request {
 
 struct route {
 	struct scsi_link *link; /* NULL when clear */
+	uint64_t link_id;       /* it outlasts a clearing, like `lun` */
 	struct volume *volume;
 	struct scsi_link_user user;
 	uint8_t lun[8];
@@ -59,6 +61,19 @@ struct journal {
 	struct volume_request replay, flush;
 };
 
+/* What is known of the LUN's write cache, besides what it says now. */
+struct cache {
+	bool exists;      /* it has said so, or has carried out a flush */
+	bool lacks_flush; /* it says nothing, and has refused a flush */
+	/* A cache that is turned off may still hold writes, so one more flush is sent. */
+	uint32_t times_turned_off, flushed_after_turning_off;
+};
+
+struct deferred_errors {
+	uint32_t count, reported;
+	uint32_t replays; /* since the last flush that succeeded */
+};
+
 /* A front end that must be told when the volume goes away. It leaves with volume_detach. */
 struct volume_client {
 	struct list_node node;
@@ -68,6 +83,7 @@ struct volume_client {
 
 struct volume {
 	struct peer *peer;
+	struct list_node in_peer;
 	struct iserd_volume_args args;
 	uint32_t block_shift;
 	char *name;
@@ -92,6 +108,8 @@ struct volume {
 	uint64_t doubt_all_until; /* when there was no room to note a doubt */
 
 	uint64_t writes_done, writes_flushed, writes_reported;
+	struct cache cache;
+	struct deferred_errors deferred;
 	struct journal journal;
 	uint64_t complained_at;
 	struct iserd_volume_stats stats;
@@ -134,3 +152,5 @@ void volume_detach(struct volume *volume, struct volume_client *client);
 int volume_check(const struct volume *volume, const struct block_request *request);
 /* Takes any byte range, and data in any memory. `done` never runs inside this call. */
 void volume_submit(struct volume *volume, struct volume_request *request);
+/* For a request that no client made: unchecked, unordered and uncounted. */
+void volume_submit_internal(struct volume *volume, struct volume_request *request);

@@ -101,6 +101,7 @@ impl Link {
             sense_key: result.sense_key,
             asc: result.asc,
             ascq: result.ascq,
+            deferred: result.deferred != 0,
         };
         Ok((outcome, data.to_vec()))
     }

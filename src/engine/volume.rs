@@ -137,6 +137,15 @@ impl Volume {
             .map(drop)
     }
 
+    /// A flush that no client asked for. A deferred error that it meets still fails theirs.
+    pub async fn flush_unasked(&self) -> Result<(), Error> {
+        let args = sys::iserd_io_args {
+            internal: 1,
+            ..io(sys::ISERD_VOLUME_FLUSH, 0, 0, false)
+        };
+        self.request(args, &[]).await.map(drop)
+    }
+
     pub async fn trim(&self, offset: u64, length: u64, fua: bool) -> Result<(), Error> {
         self.request(io(sys::ISERD_VOLUME_TRIM, offset, length, fua), &[])
             .await
@@ -180,6 +189,6 @@ fn io(op: sys::iserd_volume_op, offset: u64, length: u64, fua: bool) -> sys::ise
         length,
         op,
         fua: fua.into(),
-        keep_allocated: 0,
+        ..Default::default()
     }
 }

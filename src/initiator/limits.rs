@@ -3,6 +3,7 @@
 use super::probe::Disk;
 use crate::config::{Balance, Durability, ExportOptions, Hold};
 use crate::engine::{nanoseconds, sys};
+use crate::proto::scsi::WriteCache;
 
 /// One command should end well within its timeout, even where the target does the work block by block.
 const MAX_WRITE_SAME: u64 = 16 << 20;
@@ -22,6 +23,14 @@ fn limit(disk: &Disk, stated_blocks: u64, most_bytes: u64) -> u32 {
 
 pub fn can_trim(disk: &Disk) -> bool {
     disk.capacity.thin && disk.provisioning.has_unmap && disk.limits.max_unmap > 0
+}
+
+fn write_cache(disk: &Disk) -> sys::iserd_write_cache {
+    match disk.mode.write_cache {
+        WriteCache::Off => sys::ISERD_CACHE_OFF,
+        WriteCache::Unstated => sys::ISERD_CACHE_UNSTATED,
+        WriteCache::On => sys::ISERD_CACHE_ON,
+    }
 }
 
 /// `paths` are the disk as each usable path shows it; what they allow in common applies.
@@ -62,7 +71,7 @@ pub fn volume_args<'a>(
         max_write_same: limit(disk, disk.limits.max_write_same, MAX_WRITE_SAME),
         read_only: (options.read_only || disk.mode.write_protected).into(),
         has_fua: disk.mode.has_fua.into(),
-        write_cache: disk.mode.write_cache.into(),
+        write_cache: write_cache(disk),
         thin: disk.capacity.thin.into(),
         holes_zero: holes_zero.into(),
         zero_unmaps: (holes_zero && disk.provisioning.write_same_unmaps).into(),
@@ -73,7 +82,7 @@ pub fn volume_args<'a>(
     for path in paths {
         args.max_transfer = args.max_transfer.min(transfer(path));
         args.has_fua &= u8::from(path.mode.has_fua);
-        args.write_cache |= u8::from(path.mode.write_cache);
+        args.write_cache = args.write_cache.max(write_cache(path));
     }
     args
 }

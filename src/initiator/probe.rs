@@ -16,7 +16,6 @@ use crate::proto::scsi::{
 /// A LUN may have several unit attentions queued, and each takes one try.
 const MAX_TRIES: u32 = 16;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
-const UNIT_ATTENTION: u8 = 0x6;
 
 /// A disk, as one path shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,7 +65,7 @@ impl<'a> Prober<'a> {
             if !outcome.is_transient() || tries == MAX_TRIES {
                 return Ok((outcome, data));
             }
-            if outcome.sense_key == UNIT_ATTENTION {
+            if outcome.is_attention() {
                 self.met_attention = true;
             } else {
                 sleep(BUSY_PAUSE * tries).await;

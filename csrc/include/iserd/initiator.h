@@ -40,6 +40,7 @@ struct iserd_execute_args {
 
 struct iserd_execute_result {
 	uint8_t status, sense_key, asc, ascq;
+	uint8_t deferred; /* the sense is about an earlier command, and this one was not run */
 };
 
 /* LINK_WATCH replies with a uint32_t of these, or fails with why the link closed. */
@@ -52,6 +53,13 @@ enum iserd_durability {
 	ISERD_DURABILITY_TARGET,
 	ISERD_DURABILITY_FUA,
 	ISERD_DURABILITY_REPLAY,
+};
+
+/* What a LUN's caching mode page says. Where paths differ, the highest applies. */
+enum iserd_write_cache {
+	ISERD_CACHE_OFF,
+	ISERD_CACHE_UNSTATED,
+	ISERD_CACHE_ON,
 };
 
 /* The largest transfer of one command: tgt's iSER driver closes the connection on more. */
@@ -70,7 +78,8 @@ struct iserd_volume_args {
 	uint64_t hold, quarantine; /* UINT64_MAX: for ever */
 	/* In bytes, each a multiple of the block size; 0 where the LUN lacks the command. */
 	uint32_t max_transfer, max_unmap, max_write_same;
-	uint8_t read_only, has_fua, write_cache;
+	uint32_t write_cache; /* enum iserd_write_cache */
+	uint8_t read_only, has_fua;
 	uint8_t thin;           /* has GET LBA STATUS */
 	uint8_t holes_zero;     /* unmapped blocks read as zeroes */
 	uint8_t zero_unmaps;    /* WRITE SAME takes the UNMAP bit */
@@ -123,6 +132,7 @@ struct iserd_io_args {
 	uint64_t offset, length;
 	uint32_t op; /* enum iserd_volume_op */
 	uint8_t fua, keep_allocated;
+	uint8_t internal; /* a flush that no client asked for: it leaves a deferred error for theirs */
 };
 
 #define ISERD_MAX_EXTENTS 256

@@ -337,7 +337,7 @@ impl Owner {
                 "export {name}: the last daemon's unflushed writes are no longer covered by replay; flushing"
             );
             self.tasks.spawn(async move {
-                if let Err(cause) = volume.flush().await {
+                if let Err(cause) = volume.flush_unasked().await {
                     error!("export {name}: that flush failed: {cause}");
                 }
             });

@@ -15,7 +15,7 @@ pub use capacity::{BlockLimits, Capacity, Provisioning};
 pub use identity::{Identification, Identity, Serial};
 pub use inquiry::{Inquiry, SupportedPages};
 pub use lun::{LunId, LunList};
-pub use mode::Mode;
+pub use mode::{Mode, WriteCache};
 pub use outcome::Outcome;
 
 use super::Violation;

@@ -5,15 +5,25 @@ use crate::proto::Violation;
 use crate::proto::fields::be16;
 
 const CACHING_PAGE: u8 = 0x08;
+const SUBPAGE_FORMAT: u8 = 0x40;
+const WRITE_CACHE_ENABLED: u8 = 0x04;
 const NO_BLOCK_DESCRIPTORS: u8 = 0x08;
+
+/// What the caching page says. The order is that of caution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WriteCache {
+    Off,
+    /// The LUN has no caching page.
+    Unstated,
+    On,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mode {
     pub write_protected: bool,
     /// DPOFUA.
     pub has_fua: bool,
-    /// Only a caching page that says otherwise clears it: a needless flush is the safe mistake.
-    pub write_cache: bool,
+    pub write_cache: WriteCache,
 }
 
 /// For a LUN that refuses both commands.
@@ -49,14 +59,32 @@ impl Mode {
     }
 
     fn new(flags: u8, pages: &[u8]) -> Self {
-        // The top bit of the page code only says that the page can be saved.
-        let writes_through = matches!(pages, [code, 1..=255, caching, ..]
-            if code & 0x7f == CACHING_PAGE && caching & 0x04 == 0);
         Self {
             write_protected: flags & 0x80 != 0,
             has_fua: flags & 0x10 != 0,
-            write_cache: !writes_through,
+            write_cache: write_cache(pages),
         }
+    }
+}
+
+/// Some targets answer with all their pages, whichever one was asked for.
+fn write_cache(mut pages: &[u8]) -> WriteCache {
+    loop {
+        // The top bit of a page's code only says that it can be saved.
+        let length = match *pages {
+            [code, 1..=255, flags, ..] if code & 0x7f == CACHING_PAGE => {
+                return match flags & WRITE_CACHE_ENABLED {
+                    0 => WriteCache::Off,
+                    _ => WriteCache::On,
+                };
+            }
+            [code, _, high, low, ..] if code & SUBPAGE_FORMAT != 0 => {
+                4 + usize::from(u16::from_be_bytes([high, low]))
+            }
+            [_, length, ..] => 2 + usize::from(length),
+            _ => return WriteCache::Unstated,
+        };
+        pages = pages.get(length..).unwrap_or_default();
     }
 }
 

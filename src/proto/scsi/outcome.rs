@@ -22,6 +22,8 @@ pub struct Outcome {
     pub sense_key: u8,
     pub asc: u8,
     pub ascq: u8,
+    /// The sense is about an earlier command, and this one was not run.
+    pub deferred: bool,
 }
 
 impl Outcome {
@@ -33,6 +35,7 @@ impl Outcome {
     pub fn is_transient(self) -> bool {
         let becoming_ready = matches!((self.asc, self.ascq), (0x04, 0x01 | 0x07 | 0x0a));
         matches!(self.status, BUSY | TASK_SET_FULL | TASK_ABORTED)
+            || self.is_deferred()
             || self.has_key(UNIT_ATTENTION)
             || self.has_key(ABORTED_COMMAND)
             || (self.has_key(NOT_READY) && becoming_ready)
@@ -52,8 +55,16 @@ impl Outcome {
         self.status == RESERVATION_CONFLICT
     }
 
+    pub fn is_attention(self) -> bool {
+        self.has_key(UNIT_ATTENTION)
+    }
+
+    fn is_deferred(self) -> bool {
+        self.status == CHECK_CONDITION && self.deferred
+    }
+
     fn has_key(self, key: u8) -> bool {
-        self.status == CHECK_CONDITION && self.sense_key == key
+        self.status == CHECK_CONDITION && !self.deferred && self.sense_key == key
     }
 
     fn key_words(self) -> &'static str {
@@ -110,6 +121,9 @@ impl Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_deferred() {
+            formatter.write_str("an earlier command's ")?;
+        }
         formatter.write_str(match self.status {
             GOOD => "good",
             BUSY => "the LUN is busy",

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::{assert_says, seeded};
 use crate::proto::scsi::{
     AccessState, BlockLimits, Capacity, Identification, Identity, Inquiry, LunId, LunList, Mode,
-    Outcome, PortGroups, Provisioning, Serial, SupportedPages,
+    Outcome, PortGroups, Provisioning, Serial, SupportedPages, WriteCache,
 };
 
 const TGT_INQUIRY: &str =
@@ -203,34 +203,26 @@ fn limits_are_read_as_far_as_the_page_goes() {
 }
 
 #[test]
-fn a_write_cache_is_assumed_unless_denied() {
+fn the_caching_page_is_found_among_others() {
+    use WriteCache::{Off, On, Unstated};
+    let (six, ten) = (
+        |text| Mode::parse_6(&bytes(text)),
+        |text| Mode::parse_10(&bytes(text)),
+    );
     for (mode, expected) in [
         // The first two are tgt's.
+        (six("17001000 081214"), (false, true, On)),
+        (ten("001a0010 00000000 081214"), (false, true, On)),
+        (six("1f008008 0000000000000200 881210"), (true, false, Off)),
+        (ten("001a0080 00000000 081200"), (true, false, Off)),
         (
-            Mode::parse_6(&bytes("17001000 081214")),
-            (false, true, true),
+            six("20000000 01020000 4a0100020000 081204"),
+            (false, false, On),
         ),
-        (
-            Mode::parse_10(&bytes("001a0010 00000000 081214")),
-            (false, true, true),
-        ),
-        (
-            Mode::parse_6(&bytes("1f008008 0000000000000200 881210")),
-            (true, false, false),
-        ),
-        (
-            Mode::parse_10(&bytes("001a0080 00000000 081200")),
-            (true, false, false),
-        ),
-        (
-            Mode::parse_6(&bytes("03000000 081200")),
-            (false, false, true),
-        ),
-        (
-            Mode::parse_6(&bytes("17000000 0a0a00")),
-            (false, false, true),
-        ),
-        (Ok(Mode::default()), (false, false, true)),
+        (six("20000000 480100020404 081200"), (false, false, Off)),
+        (six("03000000 081200"), (false, false, Unstated)),
+        (six("17000000 0a0a00"), (false, false, Unstated)),
+        (Ok(Mode::default()), (false, false, Unstated)),
     ] {
         let mode = mode.unwrap();
         assert_eq!(
@@ -262,6 +254,7 @@ fn outcomes_are_put_into_words() {
         sense_key,
         asc,
         ascq,
+        deferred: false,
     };
     for (codes, words, transient) in [
         (
@@ -294,6 +287,13 @@ fn outcomes_are_put_into_words() {
         outcome([2, 5, 0x24, 0]).is_unsupported() && !outcome([2, 5, 0x25, 0]).is_unsupported()
     );
     assert!(outcome([0; 4]).is_good() && outcome([2, 1, 0x17, 0]).is_good());
+    for key in [1, 3, 5] {
+        let earlier = Outcome {
+            deferred: true,
+            ..outcome([2, key, 0x24, 0])
+        };
+        assert!(earlier.is_transient() && !earlier.is_good() && !earlier.is_unsupported());
+    }
 }
 
 proptest! {

@@ -24,6 +24,11 @@ static void ignore(struct scsi_link *link)
 	(void)link;
 }
 
+static void on_deferred_error(struct scsi_link *link, const uint8_t lun_field[8])
+{
+	peer_deferred_error(&((struct volume_rig *)link->owner)->peer, link->id, lun_field);
+}
+
 static void on_withdrawn(struct volume *volume, uint32_t route)
 {
 	(void)route;
@@ -52,7 +57,7 @@ struct iserd_volume_args volume_rig_args(uint32_t block_size)
 					  .max_unmap = MIB,
 					  .max_write_same = MIB,
 					  .has_fua = true,
-					  .write_cache = true};
+					  .write_cache = ISERD_CACHE_ON};
 }
 
 void volume_rig_connect(struct volume_rig *rig, uint32_t index)
@@ -64,6 +69,8 @@ void volume_rig_connect(struct volume_rig *rig, uint32_t index)
 		timer_stop(&link->tick);
 		link->id = index + 1;
 		link->changed = ignore;
+		link->deferred_error = on_deferred_error;
+		link->owner = rig;
 	}
 	volume_set_route(&rig->volume, index, link, lun, index);
 	loop_settle(rig->reactor);
@@ -187,4 +194,24 @@ unsigned volume_rig_serve(struct volume_rig *rig, uint32_t index)
 		loop_settle(rig->reactor);
 	} while (volume_rig_pending(rig, index));
 	return count;
+}
+
+void volume_rig_check(struct volume_rig *rig, const uint8_t *sense, uint32_t length)
+{
+	struct scsi_command *command = volume_rig_pending(rig, 0);
+	assert_non_null(command);
+	command->status = SCSI_CHECK_CONDITION;
+	scsi_command_set_sense(command, sense, length);
+	volume_rig_answer(rig, 0, command);
+}
+
+void volume_rig_refuse(struct volume_rig *rig, uint8_t key, uint8_t asc, uint8_t ascq)
+{
+	volume_rig_check(rig, (uint8_t[]){0x72, key, asc, ascq}, 4);
+}
+
+void assert_ended(const struct rig_request *request, int error)
+{
+	assert_true(request->done);
+	assert_int_equal(request->request.block.error, error);
 }

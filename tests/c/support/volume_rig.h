@@ -48,3 +48,8 @@ struct scsi_command *volume_rig_pending(struct volume_rig *rig, uint32_t index);
 void volume_rig_answer(struct volume_rig *rig, uint32_t index, struct scsi_command *command);
 /* Runs and answers commands in random order until there are none. Returns how many there were. */
 unsigned volume_rig_serve(struct volume_rig *rig, uint32_t index);
+/* Answers a command of link 0 with CHECK CONDITION and this sense data, or with these codes. */
+void volume_rig_check(struct volume_rig *rig, const uint8_t *sense, uint32_t length);
+void volume_rig_refuse(struct volume_rig *rig, uint8_t key, uint8_t asc, uint8_t ascq);
+
+void assert_ended(const struct rig_request *request, int error);

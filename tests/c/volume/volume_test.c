@@ -13,23 +13,6 @@ static struct volume_rig *rig_with(enum iserd_durability durability)
 	return volume_rig_create(&args);
 }
 
-static void assert_ended(const struct rig_request *request, int error)
-{
-	assert_true(request->done);
-	assert_int_equal(request->request.block.error, error);
-}
-
-static void refuse(struct volume_rig *rig, uint8_t key, uint8_t asc, uint8_t ascq)
-{
-	struct scsi_command *command = volume_rig_pending(rig, 0);
-	assert_non_null(command);
-	command->status = SCSI_CHECK_CONDITION;
-	command->sense_key = key;
-	command->asc = asc;
-	command->ascq = ascq;
-	volume_rig_answer(rig, 0, command);
-}
-
 /* Whatever the order in which their commands run, the disk ends as if they had run one by one. */
 static void run_random_writes(struct volume_rig *rig, uint8_t *expected, uint8_t *source)
 {
@@ -248,7 +231,7 @@ static void answers_after_a_unit_attention_are_not_believed(void **state)
 	struct rig_request reads[2];
 	for (int number = 0; number < 2; number++)
 		volume_rig_submit(rig, &reads[number], BLOCK_READ, 0, 512, rig->peer.arena.base);
-	refuse(rig, SCSI_UNIT_ATTENTION, 0x29, 0);
+	volume_rig_refuse(rig, SCSI_UNIT_ATTENTION, 0x29, 0);
 	assert_int_equal(volume_rig_serve(rig, 0), 1);
 	assert_true(rig->withdrawals == 1 && !reads[0].done && !reads[1].done);
 	volume_rig_connect(rig, 0);
@@ -292,8 +275,8 @@ static void zeroes_are_written_where_write_same_is_refused(void **state)
 	struct rig_request zero;
 	memset(rig->disk, 7, 2048);
 	volume_rig_submit(rig, &zero, BLOCK_ZERO, 512, 1024, NULL);
-	refuse(rig, SCSI_ILLEGAL_REQUEST, 0x24, 0);
-	refuse(rig, SCSI_ILLEGAL_REQUEST, 0x20, 0);
+	volume_rig_refuse(rig, SCSI_ILLEGAL_REQUEST, 0x24, 0);
+	volume_rig_refuse(rig, SCSI_ILLEGAL_REQUEST, 0x20, 0);
 	volume_rig_serve(rig, 0);
 	assert_ended(&zero, 0);
 	assert_int_equal(rig->commands[SCSI_WRITE_10], 1);
@@ -313,7 +296,7 @@ static void a_drain_flushes_last_and_reports_a_failure(void **state)
 	volume_rig_answer(rig, 0, volume_rig_pending(rig, 0));
 	assert_ended(&write, 0);
 	assert_false(rig->drained);
-	refuse(rig, SCSI_MEDIUM_ERROR, 0x0c, 0);
+	volume_rig_refuse(rig, SCSI_MEDIUM_ERROR, 0x0c, 0);
 	assert_true(rig->drained);
 	assert_int_equal(rig->drain_error, EIO);
 	volume_rig_destroy(rig);

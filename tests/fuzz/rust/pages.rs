@@ -49,6 +49,7 @@ fn probe(data: &[u8]) {
             sense_key,
             asc,
             ascq,
+            deferred: data.len() % 2 == 1,
         });
     }
     // Any result will do for these, short of a panic.

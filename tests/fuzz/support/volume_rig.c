@@ -24,7 +24,7 @@ void volume_rig_start(struct volume_rig *rig, unsigned flags)
 		.max_unmap = rich ? MIB : 0,
 		.max_write_same = rich ? MIB : 0,
 		.has_fua = rich,
-		.write_cache = true,
+		.write_cache = ISERD_CACHE_ON,
 		.thin = rich,
 		.holes_zero = rich,
 		.zero_unmaps = rich,

@@ -1,0 +1,53 @@
+/*
+ * Whether the LUN has a write cache, and so whether a flush needs a command. Like Linux's sd, a volume
+ * sends no flush and no FUA to a LUN that says it has none. One that says nothing is sent flushes until it
+ * proves to lack the command.
+ */
+#include "volume/internal.h"
+
+void cache_configure(struct volume *volume, enum iserd_write_cache before)
+{
+	enum iserd_write_cache now = volume->args.write_cache;
+	volume->cache.exists |= now == ISERD_CACHE_ON;
+	volume->cache.times_turned_off += now == ISERD_CACHE_OFF && before != ISERD_CACHE_OFF;
+}
+
+bool cache_needs_flush(const struct volume *volume)
+{
+	bool has_written = volume->writes_done != volume->writes_flushed;
+	return cache_may_hold_writes(volume) && (has_written || !volume->args.read_only);
+}
+
+void cache_flushed(const struct piece *piece)
+{
+	struct cache *cache = &piece->request->volume->cache;
+	cache->exists = true;
+	cache->flushed_after_turning_off = piece->times_turned_off;
+}
+
+/* SPDK answers with no sense at all, and in older releases with ABORTED COMMAND and no code. */
+static bool is_refusal(const struct scsi_command *command, uint32_t earlier_tries)
+{
+	if (command->sense_key == SCSI_ILLEGAL_REQUEST)
+		return true;
+	bool is_vague = (command->sense_key == SCSI_NO_SENSE || command->sense_key == SCSI_ABORTED_COMMAND) &&
+			!command->asc;
+	return is_vague && earlier_tries + 1 >= CACHE_VAGUE_REFUSALS;
+}
+
+bool cache_accept_refusal(const struct piece *piece)
+{
+	struct volume *volume = piece->request->volume;
+	struct cache *cache = &volume->cache;
+	bool is_off = volume->args.write_cache == ISERD_CACHE_OFF;
+	if ((cache->exists && !is_off) || !is_refusal(&piece->command, piece->request->setbacks))
+		return false;
+	cache->flushed_after_turning_off = piece->times_turned_off;
+	if (!is_off && !cache->lacks_flush) {
+		cache->lacks_flush = true;
+		log_info("export %s: its LUN reports no cache and refuses to flush, so it is taken to have "
+			 "none",
+			 volume->name);
+	}
+	return true;
+}
