@@ -67,15 +67,15 @@ void op_peer_create(struct call *call)
 
 void op_peer_fenced(struct call *call)
 {
-	peer_fenced(&peer_object_of(call->object)->peer, *(const uint64_t *)call->args);
+	peer_fenced(&peer_object_of(call->object)->peer, call->args);
 	call_reply(call, NULL, 0);
 }
 
 void op_peer_doubts(struct call *call)
 {
-	uint32_t count =
-		peer_count_doubts(&peer_object_of(call->object)->peer, *(const uint64_t *)call->args);
-	call_reply(call, &count, sizeof count);
+	struct iserd_doubts doubts;
+	peer_list_doubts(&peer_object_of(call->object)->peer, call->args, &doubts);
+	call_reply(call, &doubts, sizeof doubts);
 }
 
 static void on_link_changed(struct scsi_link *link)

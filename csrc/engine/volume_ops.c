@@ -43,10 +43,7 @@ static void on_withdrawn(struct volume *volume, uint32_t index)
 static void on_drained(struct volume *volume, int error)
 {
 	struct call *call = call_unpark(&owner_of(volume)->draining);
-	if (call && error == EINPROGRESS)
-		call_fail(call, error,
-			  "an unanswered write may still land, since its session was not fenced");
-	else if (call && error)
+	if (call && error)
 		call_fail(call, error, "its last flush failed, so writes may be lost: %s", errno_text(error));
 	else if (call)
 		call_reply(call, NULL, 0);
@@ -99,7 +96,9 @@ void op_volume_create(struct call *call)
 	volume->volume.withdrawn = on_withdrawn;
 	volume->volume.drained = on_drained;
 	volume->volume.closed = on_closed;
+	/* Even if this closes the volume, it is freed only later. */
 	call_reply_object(call, &volume->object);
+	volume->volume.id = volume->object.handle;
 }
 
 void op_volume_configure(struct call *call)
@@ -139,8 +138,11 @@ void op_volume_watch(struct call *call)
 
 void op_volume_doubt(struct call *call)
 {
-	volume_doubt_all(call_volume(call), *(const uint64_t *)call->args);
-	call_reply(call, NULL, 0);
+	uint32_t count = (uint32_t)(call->data_size / sizeof(struct iserd_range));
+	if (volume_inherit_doubts(call_volume(call), call->data, count))
+		call_fail(call, ENOMEM, "out of memory");
+	else
+		call_reply(call, NULL, 0);
 }
 
 void op_volume_drain(struct call *call)

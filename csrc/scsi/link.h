@@ -9,8 +9,7 @@
 #include "reactor/reactor.h"
 #include "scsi/protocol.h"
 
-/* LIO has 128 receives whatever its command window says, and pings and aborts need some. */
-#define SCSI_LINK_DEPTH 120
+#define SCSI_LINK_DEPTH ISERD_LINK_DEPTH
 #define SCSI_NO_SLOT UINT32_MAX
 
 enum scsi_outcome {

@@ -1,13 +1,18 @@
 /*
  * Closing a link does not stop a write that is already on its way. Its blocks take no other write until
- * the target has ended that session, or else until the quarantine is over.
+ * the control plane has proof that it cannot land, or else until the quarantine is over.
  */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
 #include "volume/internal.h"
 
 static void remove_doubt(struct peer *peer, uint32_t index)
 {
 	struct volume *volume = peer->doubts[index].volume;
-	volume->doubt_count--;
+	if (volume)
+		volume->doubt_count--;
 	peer->doubts[index] = peer->doubts[--peer->doubt_count];
 }
 
@@ -18,33 +23,43 @@ static void remove_expired(struct peer *peer)
 			remove_doubt(peer, index);
 }
 
-static void add_doubt(struct doubt doubt)
+void doubts_add(const struct piece *piece)
 {
-	struct volume *volume = doubt.volume;
+	struct volume *volume = piece->request->volume;
 	struct peer *peer = volume->peer;
-	uint64_t now = peer->reactor->now;
-	doubt.expiry = now + min64(volume->args.quarantine, FOREVER - now);
+	uint64_t now = peer->reactor->now, expiry = now + min64(volume->args.quarantine, FOREVER - now);
 	remove_expired(peer);
 	if (peer->doubt_count == PEER_DOUBTS) {
-		volume->doubt_all_until = max64(volume->doubt_all_until, doubt.expiry);
+		volume->doubt_all_until = max64(volume->doubt_all_until, expiry);
+		peer->unlisted_until = max64(peer->unlisted_until, expiry);
 		return;
 	}
 	volume->doubt_count++;
-	peer->doubts[peer->doubt_count++] = doubt;
+	peer->doubts[peer->doubt_count++] =
+		(struct doubt){.volume = volume,
+			       .writer = {piece->link_id, volume->id},
+			       .range = {piece->start, piece->start + piece->length},
+			       .expiry = expiry,
+			       .replayed = piece->request->internal};
 }
 
-void doubts_add(const struct piece *piece)
+int volume_inherit_doubts(struct volume *volume, const void *ranges, uint32_t count)
 {
-	add_doubt((struct doubt){.volume = piece->request->volume,
-				 .link_id = piece->link_id,
-				 .start = piece->start,
-				 .end = piece->start + piece->length,
-				 .replayed = piece->request->internal});
+	struct iserd_range *copy = count ? calloc(count, sizeof *copy) : NULL;
+	if (count && !copy)
+		return ENOMEM;
+	if (count)
+		memcpy(copy, ranges, count * sizeof *copy);
+	free(volume->inherited);
+	volume->inherited = copy;
+	volume->inherited_count = count;
+	volume_kick(volume);
+	return 0;
 }
 
-void volume_doubt_all(struct volume *volume, uint64_t link_id)
+static bool is_in_the_way(const struct iserd_range *range, const struct volume_request *request)
 {
-	add_doubt((struct doubt){.volume = volume, .link_id = link_id, .end = UINT64_MAX});
+	return blocks_overlap(request->volume, range->start, range->end, request->start, request->end);
 }
 
 uint64_t doubts_expiry(struct volume_request *request)
@@ -52,47 +67,71 @@ uint64_t doubts_expiry(struct volume_request *request)
 	struct volume *volume = request->volume;
 	struct peer *peer = volume->peer;
 	uint64_t expiry = volume->doubt_all_until;
-	if (likely(!volume->doubt_count))
+	if (likely(!(volume->doubt_count | volume->inherited_count)))
 		return expiry;
+	for (uint32_t index = 0; index < volume->inherited_count; index++)
+		if (is_in_the_way(&volume->inherited[index], request))
+			return FOREVER;
 	remove_expired(peer);
 	for (const struct doubt *doubt = peer->doubts; doubt < peer->doubts + peer->doubt_count; doubt++) {
 		/* A client's write in doubt is newer than anything in the journal, so it may land on a
 		 * replay. */
 		bool matters = doubt->volume == volume && (doubt->replayed || !request->internal);
-		if (matters && blocks_overlap(volume, doubt->start, doubt->end, request->start, request->end))
+		if (matters && is_in_the_way(&doubt->range, request))
 			expiry = max64(expiry, doubt->expiry);
 	}
 	return expiry;
 }
 
-bool doubts_remain(struct volume *volume)
+void doubts_release(struct volume *volume)
 {
-	remove_expired(volume->peer);
-	return volume->doubt_count || volume->doubt_all_until > volume->peer->reactor->now;
+	struct peer *peer = volume->peer;
+	for (struct doubt *doubt = peer->doubts; doubt < peer->doubts + peer->doubt_count; doubt++)
+		if (doubt->volume == volume)
+			doubt->volume = NULL;
+	free(volume->inherited);
 }
 
-void doubts_forget(struct volume *volume)
+static bool is_by(const struct doubt *doubt, const struct iserd_writer *writer)
 {
-	for (uint32_t index = volume->peer->doubt_count; index--;)
-		if (volume->peer->doubts[index].volume == volume)
-			remove_doubt(volume->peer, index);
+	return doubt->writer.link == writer->link && doubt->writer.volume == writer->volume;
 }
 
-void peer_fenced(struct peer *peer, uint64_t link_id)
+void peer_fenced(struct peer *peer, const struct iserd_writer *writer)
 {
 	for (uint32_t index = peer->doubt_count; index--;) {
-		if (peer->doubts[index].link_id == link_id) {
+		if (!is_by(&peer->doubts[index], writer))
+			continue;
+		if (peer->doubts[index].volume)
 			volume_kick(peer->doubts[index].volume);
-			remove_doubt(peer, index);
-		}
+		remove_doubt(peer, index);
 	}
 }
 
-uint32_t peer_count_doubts(struct peer *peer, uint64_t link_id)
+static bool has_write_in_flight(const struct peer *peer, const struct iserd_writer *writer)
 {
-	uint32_t count = 0;
+	for (const struct piece *piece = peer->pieces; piece < peer->pieces + peer->pieces_used; piece++)
+		if (piece->link_id == writer->link && piece->request->volume->id == writer->volume &&
+		    piece->command.direction == SCSI_DATA_OUT)
+			return true;
+	return false;
+}
+
+void peer_list_doubts(struct peer *peer, const struct iserd_writer *writer, struct iserd_doubts *doubts)
+{
+	uint64_t now = peer->reactor->now, expiry = now;
+	*doubts = (struct iserd_doubts){.in_flight = has_write_in_flight(peer, writer)};
 	remove_expired(peer);
-	for (uint32_t index = 0; index < peer->doubt_count; index++)
-		count += peer->doubts[index].link_id == link_id;
-	return count;
+	for (const struct doubt *doubt = peer->doubts; doubt < peer->doubts + peer->doubt_count; doubt++) {
+		if (!is_by(doubt, writer))
+			continue;
+		expiry = max64(expiry, doubt->expiry);
+		doubts->ranges[doubts->count++] = doubt->range;
+	}
+	if (peer->unlisted_until > now) {
+		expiry = max64(expiry, peer->unlisted_until);
+		doubts->ranges[0] = (struct iserd_range){0, UINT64_MAX};
+		doubts->count = 1;
+	}
+	doubts->quarantine_left = expiry - now;
 }

@@ -36,8 +36,8 @@ void writers_leave(struct volume_request *request);
 void doubts_add(const struct piece *piece);
 /* When the last doubt in the request's way expires; not after now if there is none. */
 uint64_t doubts_expiry(struct volume_request *request);
-bool doubts_remain(struct volume *volume);
-void doubts_forget(struct volume *volume);
+/* The volume is going. Its doubts stay with the peer, for the control plane to collect. */
+void doubts_release(struct volume *volume);
 
 /* piece.c */
 /* Sends the request's next piece and advances its cursor. False if the peer has none to spare. */

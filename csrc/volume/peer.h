@@ -21,7 +21,7 @@ struct piece {
 	struct buffer scratch;  /* for a partial block, a parameter list, or data from outside the arena */
 	uint64_t start, length; /* the bytes of the volume that it serves */
 	uint64_t epoch;         /* the volume's, when the piece was cut */
-	uint64_t link_id;
+	uint64_t link_id;       /* 0 unless it has been sent */
 	struct route *route;
 	uint32_t route_generation;
 	uint32_t times_turned_off; /* a flush: the cache's, when it was sent */
@@ -30,8 +30,10 @@ struct piece {
 
 /* A write that was on its way when its link ended, and so may still land. */
 struct doubt {
-	struct volume *volume;
-	uint64_t link_id, start, end, expiry;
+	struct volume *volume; /* NULL once that has closed */
+	struct iserd_writer writer;
+	struct iserd_range range;
+	uint64_t expiry;
 	bool replayed;
 };
 
@@ -54,6 +56,7 @@ struct peer {
 
 	struct doubt *doubts;
 	uint32_t doubt_count;
+	uint64_t unlisted_until; /* the expiry of doubts for which there was no room */
 
 	/* LUNs that reported a deferred error before any volume had them. */
 	uint8_t unclaimed[PEER_UNCLAIMED][8];
@@ -68,6 +71,7 @@ void peer_destroy(struct peer *peer);
 /* That LUN has lost a write that it had acknowledged. */
 void peer_deferred_error(struct peer *peer, uint64_t link_id, const uint8_t lun[8]);
 
-/* The link can no longer write, so nothing that was lost with it is in doubt. */
-void peer_fenced(struct peer *peer, uint64_t link_id);
-uint32_t peer_count_doubts(struct peer *peer, uint64_t link_id);
+/* These writes can no longer land, so they are not in doubt. */
+void peer_fenced(struct peer *peer, const struct iserd_writer *writer);
+/* A link ends once, so it leaves no more doubts than it carries commands. */
+void peer_list_doubts(struct peer *peer, const struct iserd_writer *writer, struct iserd_doubts *doubts);

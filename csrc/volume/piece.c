@@ -104,6 +104,7 @@ static void end_piece(struct piece *piece, enum verdict verdict)
 	}
 	if (unlikely(piece->scratch.data))
 		pool_release(&peer->scratch, &piece->scratch);
+	piece->link_id = 0;
 	list_prepend(&peer->free_pieces, &piece->command.node);
 	if (unlikely(!list_is_empty(&peer->starved)))
 		task_defer(peer->reactor, &peer->feed_task);

@@ -23,12 +23,9 @@ void volume_complain(struct volume *volume, const char *format, ...)
 	log_warn("export %s: %s", volume->name, reason.text);
 }
 
-/* A doubt can outlast its request, and whoever serves the disk next must know of it. */
 static void end_drain(struct volume *volume, int error)
 {
-	if (volume->deferred.count != volume->deferred.reported)
-		error = EIO;
-	volume->drained(volume, !error && doubts_remain(volume) ? EINPROGRESS : error);
+	volume->drained(volume, volume->deferred.count == volume->deferred.reported ? error : EIO);
 }
 
 static void on_last_flush(struct block_request *block)
@@ -54,7 +51,7 @@ static void release(struct volume *volume)
 	timer_stop(&volume->hold_timer);
 	volume->peer->volumes--;
 	list_remove(&volume->in_peer);
-	doubts_forget(volume);
+	doubts_release(volume);
 	journal_destroy(&volume->journal);
 	free(volume->name);
 }

@@ -87,6 +87,7 @@ struct volume {
 	struct iserd_volume_args args;
 	uint32_t block_shift;
 	char *name;
+	uint64_t id; /* names it in fences; its owner sets it */
 
 	struct route routes[ISERD_ROUTES];
 	struct route *best; /* NULL with no route */
@@ -104,8 +105,9 @@ struct volume {
 	struct task kick_task;
 	struct timer kick_timer;
 
-	uint32_t doubt_count;
-	uint64_t doubt_all_until; /* when there was no room to note a doubt */
+	uint32_t doubt_count, inherited_count;
+	struct iserd_range *inherited; /* the doubts of an earlier volume or daemon */
+	uint64_t doubt_all_until;      /* when there was no room to note a doubt */
 
 	uint64_t writes_done, writes_flushed, writes_reported;
 	struct cache cache;
@@ -136,11 +138,11 @@ void volume_set_route(struct volume *volume, uint32_t index, struct scsi_link *l
 		      uint32_t rank);
 /* The target may have lost its cache. Every change of the routes implies this. */
 void volume_suspect_restart(struct volume *volume);
-/* An earlier daemon's link may still write anywhere. `link_id` stands for it in peer_fenced. */
-void volume_doubt_all(struct volume *volume, uint64_t link_id);
+/* Replaces the inherited doubts with `count` of struct iserd_range, at any alignment. Returns 0 or ENOMEM. */
+int volume_inherit_doubts(struct volume *volume, const void *ranges, uint32_t count);
 void volume_read_stats(const struct volume *volume, struct iserd_volume_stats *stats);
 
-/* Refuses new requests, finishes the others and flushes; then `drained` runs. EINPROGRESS is a doubt. */
+/* Refuses new requests, finishes the others and flushes; then `drained` runs. */
 void volume_drain(struct volume *volume);
 /* Fails what waits and ends the clients. `closed` runs once all is released, never inside this call. */
 void volume_close(struct volume *volume);

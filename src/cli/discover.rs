@@ -95,7 +95,7 @@ async fn luns_of(
                     size: disk.capacity.size,
                     block_size: disk.capacity.block_size,
                     read_only: disk.mode.write_protected,
-                    identity: disk.identity.map(|identity| identity.text),
+                    identity: disk.nameplate.identity.map(|identity| identity.text),
                     paths: target
                         .portals
                         .iter()

@@ -11,7 +11,7 @@ use std::io;
 use std::sync::Arc;
 
 use tokio::task::JoinHandle;
-use tracing::{error, info};
+use tracing::info;
 
 use self::observer::Observer;
 use self::targets::Targets;
@@ -40,7 +40,6 @@ pub enum Error {
 }
 
 pub struct Daemon {
-    ledger: Ledger,
     pub initiator: initiator::Service,
     targets: Arc<Targets>,
     devices: attach::Service,
@@ -77,14 +76,13 @@ impl Daemon {
             identity,
             is_tool: false,
         };
-        let initiator = initiator::Service::new(caller, config.initiator.buffer, ledger.clone());
+        let initiator = initiator::Service::new(caller, config.initiator.buffer, ledger);
         let mut daemon = Self {
             nbd: export::Server::new(initiator.clone()),
             devices: attach::Service::new(initiator.clone(), owner),
             initiator,
             targets: Targets::new(target::Service::new(engine, Some(state))),
             metrics: None,
-            ledger,
         };
         let plan = daemon.prepare(config).await?;
         daemon.devices.take_back();
@@ -117,7 +115,7 @@ impl Daemon {
             listen,
             ..config.nbd
         };
-        let plan = Plan {
+        Ok(Plan {
             nbd: self.nbd.prepare(&nbd).await?,
             targets: self.targets.prepare(&config.targets).await?,
             metrics: match &config.metrics.listen {
@@ -127,11 +125,7 @@ impl Daemon {
                 _ => None,
             },
             devices: self.devices.prepare(config).await.map_err(Error::InUse)?,
-        };
-        if config.has_exports() {
-            self.ledger.note_running()?;
-        }
-        Ok(plan)
+        })
     }
 
     /// Makes the difference between what runs and `config`. After an error the rest has still been done.
@@ -161,9 +155,6 @@ impl Daemon {
         self.nbd.close().await;
         self.devices.shutdown().await;
         let flushed = self.initiator.shutdown().await;
-        if flushed && let Err(cause) = self.ledger.clear() {
-            error!("{cause}");
-        }
         self.targets.shutdown().await && flushed
     }
 }

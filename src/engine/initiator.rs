@@ -1,13 +1,17 @@
 //! A remote target's memory, and the links to it.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use super::call::plain;
-use super::{Error, Handle, IscsiConnection, Reactor, sys};
+use super::{Error, Handle, IscsiConnection, Reactor, Volume, sys};
 use crate::proto::scsi::{Command, LunId, Outcome};
 
 plain!(
     sys::iserd_peer_args,
+    sys::iserd_writer,
+    sys::iserd_doubts,
     sys::iserd_connect_args,
     sys::iserd_start_initiator_args,
     sys::iserd_execute_args,
@@ -30,19 +34,53 @@ impl Peer {
         })
     }
 
-    /// The link that had this ID can no longer write.
-    pub fn fenced(&self, link: u64) {
-        self.handle
-            .call(sys::ISERD_OP_PEER_FENCED)
-            .args(&link)
-            .post();
+    /// The writer's unanswered writes can no longer land.
+    pub fn fenced(&self, writer: Writer) {
+        let call = self.handle.call(sys::ISERD_OP_PEER_FENCED);
+        call.args(&writer.0).post();
     }
 
-    /// Whether any write waits for the link that had this ID to be fenced.
-    pub async fn has_doubts(&self, link: u64) -> bool {
-        let call = self.handle.call(sys::ISERD_OP_PEER_DOUBTS).args(&link);
-        call.value().await.is_ok_and(|count: u32| count > 0)
+    /// What has become of the writer's writes. Ask once the link is no route of the volume.
+    pub async fn writes(&self, writer: Writer) -> Result<Writes, Error> {
+        let call = self.handle.call(sys::ISERD_OP_PEER_DOUBTS).args(&writer.0);
+        let doubts: sys::iserd_doubts = call.value().await?;
+        let ranges = doubts.ranges.iter().take(doubts.count as usize);
+        Ok(match (doubts.in_flight, doubts.count) {
+            (0, 0) => Writes::Settled,
+            (0, _) => Writes::InDoubt {
+                ranges: ranges.map(|range| range.start..range.end).collect(),
+                quarantine_left: Duration::from_nanos(doubts.quarantine_left),
+            },
+            _ => Writes::InFlight,
+        })
     }
+}
+
+/// One volume's use of one link. It stays valid after either has closed.
+#[derive(Clone, Copy)]
+pub struct Writer(sys::iserd_writer);
+
+impl Writer {
+    pub fn new(volume: &Volume, link: &Link) -> Self {
+        Self(sys::iserd_writer {
+            link: link.0.id(),
+            volume: volume.0.id(),
+        })
+    }
+
+    pub fn uses(self, link: &Link) -> bool {
+        self.0.link == link.0.id()
+    }
+}
+
+pub enum Writes {
+    Settled,
+    InFlight,
+    /// The link ended before they were answered. The ranges are bytes of the volume.
+    InDoubt {
+        ranges: Vec<Range<u64>>,
+        quarantine_left: Duration,
+    },
 }
 
 impl IscsiConnection {

@@ -1,5 +1,6 @@
 //! A remote LUN as a block device.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr;
 
@@ -59,9 +60,15 @@ impl Volume {
             .post();
     }
 
-    /// Holds every write until `link` is fenced, or the quarantine ends.
-    pub fn doubt(&self, link: u64) {
-        self.0.call(sys::ISERD_OP_VOLUME_DOUBT).args(&link).post();
+    /// Holds the writes to these bytes, which others have left in doubt, and releases the rest.
+    pub async fn inherit_doubts(
+        &self,
+        ranges: impl Iterator<Item = &Range<u64>>,
+    ) -> Result<(), Error> {
+        let bounds = ranges.flat_map(|range| [range.start, range.end]);
+        let data = Vec::from_iter(bounds.flat_map(u64::to_ne_bytes));
+        let call = self.0.call(sys::ISERD_OP_VOLUME_DOUBT).data(&data);
+        call.send().await.map(drop)
     }
 
     /// Waits until the volume has cleared a route because its LUN reported a change. Returns how

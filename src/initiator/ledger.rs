@@ -1,7 +1,15 @@
 //! What a daemon leaves on record for the next one, in case it does not stop in good order.
 
-use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::lock;
 use crate::state::{Record, StateDir, StateError};
 
 const RUN: Record = Record {
@@ -10,20 +18,128 @@ const RUN: Record = Record {
 };
 /// Present while a daemon may have writes on their way, so after a crash too.
 const RUNNING: &str = "initiator";
+/// That record's name after a clean stop. To rename it back takes no room on a full disk.
+const STOPPED: &str = "stopped";
 /// Present once it has had a second session to some portal and target.
 const EXTRA_SESSIONS: &str = "extra-sessions";
+/// The paths that may have such writes. The next daemon's exports may not have them all.
+const PATHS: &str = "paths";
 
 #[derive(Serialize, Deserialize)]
 struct Run {
     pid: u32,
 }
 
+/// A path on which writes go to a disk.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PathRecord {
+    pub identity: String,
+    pub export: String,
+    pub path: String,
+    /// The initiator name or SRP port ID that logs in there.
+    pub initiator: String,
+    pub quarantine: Duration,
+}
+
+/// What the ledger is to say.
+#[derive(Default)]
+struct Wanted {
+    /// With the number of entries for each.
+    paths: BTreeMap<PathRecord, usize>,
+    /// The crashed daemon's, which no export has taken on yet.
+    inherited: Vec<PathRecord>,
+    changes: u64,
+    /// The daemon is stopping, and what its exports leave behind stays on record.
+    is_frozen: bool,
+}
+
+/// What the state folder says.
+struct Saved {
+    is_running: bool,
+    has_extra_sessions: bool,
+    paths: BTreeSet<PathRecord>,
+    changes: u64,
+    has_warned: bool,
+}
+
+struct Files {
+    state: StateDir,
+    started: Instant,
+    wanted: Mutex<Wanted>,
+    saved: Arc<tokio::sync::Mutex<Saved>>,
+}
+
+/// Keeps a path on record until it is dropped.
+pub struct Entry {
+    files: Arc<Files>,
+    record: PathRecord,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let mut wanted = lock(&self.files.wanted);
+        if wanted.is_frozen {
+            return;
+        }
+        let count = wanted.paths.remove(&self.record).unwrap_or_default();
+        if count > 1 {
+            wanted.paths.insert(self.record.clone(), count - 1);
+        } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            wanted.changes += 1;
+            runtime.spawn(self.files.clone().save(|_, _| Ok(())));
+        }
+    }
+}
+
+impl Files {
+    fn inherited_in_quarantine(&self, wanted: &Wanted) -> Vec<PathRecord> {
+        let mut inherited = wanted.inherited.clone();
+        inherited.retain(|record| self.started.elapsed() < record.quarantine);
+        inherited
+    }
+
+    /// Without this list a crash is still known, and each export waits for the paths that it has. So
+    /// a failure to write it stops nothing.
+    fn save_paths(&self, saved: &mut Saved) {
+        let wanted = lock(&self.wanted);
+        if std::mem::replace(&mut saved.changes, wanted.changes) == wanted.changes {
+            return;
+        }
+        let mut paths = BTreeSet::from_iter(self.inherited_in_quarantine(&wanted));
+        paths.extend(wanted.paths.keys().cloned());
+        drop(wanted);
+        if paths == saved.paths {
+            return;
+        }
+        match self.state.write(RUN, PATHS, &paths) {
+            Ok(()) => (saved.paths, saved.has_warned) = (paths, false),
+            Err(cause) if !std::mem::replace(&mut saved.has_warned, true) => warn!("{cause}"),
+            Err(_) => {}
+        }
+    }
+
+    /// Callers queue up, and the first of them saves the paths of all.
+    async fn save(
+        self: Arc<Self>,
+        mark: impl FnOnce(&StateDir, &mut Saved) -> Result<(), StateError> + Send + 'static,
+    ) -> Result<(), String> {
+        let mut saved = self.saved.clone().lock_owned().await;
+        let write = move || {
+            mark(&self.state, &mut saved).map_err(|cause| cause.to_string())?;
+            self.save_paths(&mut saved);
+            Ok(())
+        };
+        let written = spawn_blocking(write).await;
+        written.map_err(|cause| cause.to_string())?
+    }
+}
+
 /// The default is that of a tool, which inherits nothing and records nothing.
 #[derive(Clone, Default)]
 pub struct Ledger {
-    state: Option<StateDir>,
+    files: Option<Arc<Files>>,
     /// The last daemon did not log out, so its writes may still be on their way.
-    pub(super) after_crash: bool,
+    after_crash: bool,
     /// Which export had which session ID then depended on the order of reloads, so no login now is
     /// known to end the right one.
     pub(super) cannot_fence: bool,
@@ -32,34 +148,103 @@ pub struct Ledger {
 impl Ledger {
     pub fn open(state: &StateDir) -> Result<Self, StateError> {
         let has = |key| state.read::<Run>(RUN, key).map(|run| run.is_some());
-        let after_crash = has(RUNNING)?;
+        let (after_crash, has_extra_sessions) = (has(RUNNING)?, has(EXTRA_SESSIONS)?);
+        let paths: BTreeSet<PathRecord> = state.read(RUN, PATHS)?.unwrap_or_default();
+        let wanted = Wanted {
+            inherited: paths.iter().filter(|_| after_crash).cloned().collect(),
+            ..Wanted::default()
+        };
+        let saved = Saved {
+            is_running: after_crash,
+            has_extra_sessions,
+            paths,
+            changes: 0,
+            has_warned: false,
+        };
         Ok(Self {
-            state: Some(state.clone()),
+            files: Some(Arc::new(Files {
+                state: state.clone(),
+                started: Instant::now(),
+                wanted: Mutex::new(wanted),
+                saved: Arc::new(saved.into()),
+            })),
             after_crash,
-            cannot_fence: after_crash && has(EXTRA_SESSIONS)?,
+            cannot_fence: after_crash && has_extra_sessions,
         })
     }
 
-    fn note(&self, key: &str) -> Result<(), StateError> {
-        let pid = std::process::id();
-        let write = |state: &StateDir| state.write(RUN, key, &Run { pid });
-        self.state.as_ref().map_or(Ok(()), write)
+    pub(super) fn is_after_crash(&self) -> bool {
+        self.after_crash
     }
 
-    pub fn note_running(&self) -> Result<(), StateError> {
-        self.note(RUNNING)
+    /// When a crashed daemon's writes can no longer be expected to land. `None` if that has passed.
+    pub(super) fn quarantine_end(&self, quarantine: Duration) -> Option<Instant> {
+        let end = self.files.as_ref()?.started + quarantine;
+        (self.after_crash && end > Instant::now()).then_some(end)
     }
 
-    pub(super) fn note_extra_session(&self) -> Result<(), StateError> {
-        self.note(EXTRA_SESSIONS)
+    /// Hands over those of the crashed daemon's paths that led to some disk.
+    pub(super) fn take_inherited(&self, concerns: impl Fn(&PathRecord) -> bool) -> Vec<PathRecord> {
+        let Some(files) = &self.files else {
+            return Vec::new();
+        };
+        let inherited = &mut lock(&files.wanted).inherited;
+        inherited.extract_if(.., |each| concerns(each)).collect()
     }
 
-    /// No write of this daemon or an earlier one can land any more.
-    pub fn clear(&self) -> Result<(), StateError> {
-        let Some(state) = &self.state else {
+    /// Call [`Self::save`] before the path's first write.
+    pub(super) fn enter(&self, record: PathRecord) -> Option<Arc<Entry>> {
+        let files = self.files.clone()?;
+        let mut wanted = lock(&files.wanted);
+        *wanted.paths.entry(record.clone()).or_default() += 1;
+        wanted.changes += 1;
+        drop(wanted);
+        Some(Arc::new(Entry { files, record }))
+    }
+
+    /// After this a crash is known as one, so writes may be sent.
+    pub(super) async fn save(&self, for_extra_session: bool) -> Result<(), String> {
+        let Some(files) = self.files.clone() else {
             return Ok(());
         };
-        state.remove(RUN, RUNNING)?;
-        state.remove(RUN, EXTRA_SESSIONS)
+        let mark = move |state: &StateDir, saved: &mut Saved| {
+            let run = Run {
+                pid: std::process::id(),
+            };
+            if !saved.is_running && !state.rename(RUN, STOPPED, RUNNING)? {
+                state.write(RUN, RUNNING, &run)?;
+            }
+            saved.is_running = true;
+            if for_extra_session && !saved.has_extra_sessions {
+                state.write(RUN, EXTRA_SESSIONS, &run)?;
+                saved.has_extra_sessions = true;
+            }
+            Ok(())
+        };
+        files.save(mark).await
+    }
+
+    pub(super) fn freeze(&self) {
+        if let Some(files) = &self.files {
+            lock(&files.wanted).is_frozen = true;
+        }
+    }
+
+    /// No write of this daemon can land any more. Those of an earlier one to a disk that no export
+    /// has reached stay on record.
+    pub(super) async fn close(&self) -> Result<(), String> {
+        let Some(files) = self.files.clone() else {
+            return Ok(());
+        };
+        let inherited = files.inherited_in_quarantine(&lock(&files.wanted));
+        if !inherited.is_empty() {
+            return Ok(());
+        }
+        let unmark = |state: &StateDir, saved: &mut Saved| {
+            state.rename(RUN, RUNNING, STOPPED)?;
+            saved.is_running = false;
+            state.remove(RUN, EXTRA_SESSIONS)
+        };
+        files.save(unmark).await
     }
 }

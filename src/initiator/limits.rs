@@ -77,7 +77,7 @@ pub fn volume_args<'a>(
         zero_unmaps: (holes_zero && disk.provisioning.write_same_unmaps).into(),
         spread: (options.balance == Balance::QueueDepth).into(),
         refuse_waits: 0,
-        swaps_silently: disk.inquiry.swaps_silently().into(),
+        swaps_silently: disk.nameplate.inquiry.swaps_silently().into(),
     };
     for path in paths {
         args.max_transfer = args.max_transfer.min(transfer(path));

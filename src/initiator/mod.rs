@@ -7,8 +7,10 @@
 mod backoff;
 mod dial;
 pub mod discovery;
+mod doubt;
 mod error;
 mod export;
+mod fence;
 mod iscsi;
 mod ledger;
 mod limits;
@@ -27,6 +29,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tracing::error;
 
 pub use self::error::Failure;
 pub use self::ledger::Ledger;
@@ -40,6 +43,8 @@ use crate::config;
 use crate::text::escape;
 
 const LOGOUT_PATIENCE: Duration = Duration::from_secs(5);
+/// At a stop, for a fence that is under way.
+const FENCE_GRACE: Duration = Duration::from_secs(2);
 
 /// A panic aborts the process, so no lock is ever left poisoned.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -134,15 +139,28 @@ impl Service {
         lock(&self.roster).changes.subscribe()
     }
 
-    /// Drains every export and logs out, within 25 seconds. Returns whether all was flushed.
+    /// Drains every export and logs out, within 25 seconds. Returns whether all was flushed, and no
+    /// write is in doubt. Otherwise the next daemon starts as after a crash.
     pub async fn shutdown(&self) -> bool {
+        let context = &self.context;
+        context.stop();
         self.apply(&[], &[]);
         let retiring = std::mem::take(&mut lock(&self.roster).retiring);
-        let mut flushed = true;
+        let mut is_clean = true;
         for export in retiring {
-            flushed &= export.task.await.unwrap_or(false);
+            is_clean &= export.await.unwrap_or(false);
         }
-        let _ = timeout(LOGOUT_PATIENCE, self.context.sessions_alive.closed()).await;
-        flushed
+        let grace = if is_clean {
+            FENCE_GRACE
+        } else {
+            Duration::ZERO
+        };
+        is_clean &= context.doubts.abandon(grace).await;
+        lock(&context.retiring).clear();
+        let _ = timeout(LOGOUT_PATIENCE, context.sessions_alive.closed()).await;
+        if is_clean && let Err(cause) = context.ledger.close().await {
+            error!("{cause}");
+        }
+        is_clean
     }
 }

@@ -8,18 +8,16 @@ use tokio::time::sleep;
 
 use super::Failure;
 use super::backoff::Backoff;
-use super::probe::{Disk, Prober};
+use super::probe::{Disk, Prober, find_lun};
 use super::session::{Session, Up};
-use crate::engine::Link;
 use crate::proto::scsi::LunId;
 
 /// For what a target need not announce: a change of ALUA state on an idle path, or on LIO another disk.
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
-const LUNS_SHOWN: usize = 16;
 
 /// The disk that a link led to.
 pub struct Sighting {
-    pub link: Arc<Link>,
+    pub up: Up,
     pub lun: LunId,
     pub disk: Disk,
     pub withdrawals: u32,
@@ -48,30 +46,14 @@ pub struct Watcher {
     pub reports: mpsc::Sender<Report>,
 }
 
-fn find_lun(up: &Up, number: u16) -> Result<LunId, Failure> {
-    let Some(list) = &up.luns else {
-        return Ok(LunId::from_number(number));
-    };
-    list.find(number).ok_or_else(|| {
-        let mut numbers: Vec<_> = list.luns.iter().take(LUNS_SHOWN).map(|lun| lun.0.to_string()).collect();
-        if list.luns.len() > LUNS_SHOWN {
-            numbers.push("and more".into());
-        }
-        Failure::transient(format_args!(
-            "the target shows this initiator no LUN {number} (it shows: {}); check the number and the target's masking",
-            if numbers.is_empty() { "none".into() } else { numbers.join(", ") }
-        ))
-    })
-}
-
 impl Watcher {
     async fn look(&self, up: Up, withdrawals: u32) -> Result<Sighting, Failure> {
-        let lun = find_lun(&up, self.lun)?;
+        let lun = find_lun(up.luns.as_deref(), self.lun)?;
         let mut prober = Prober::new(&up.link, lun);
         let disk = prober.disk().await?;
         Ok(Sighting {
             was_reset: prober.met_attention,
-            link: up.link,
+            up,
             lun,
             disk,
             withdrawals,
@@ -92,7 +74,7 @@ impl Watcher {
                     Ok(sighting) => {
                         backoff = Backoff::default();
                         let disk = &sighting.disk;
-                        again = (disk.access.is_some() || disk.inquiry.swaps_silently())
+                        again = (disk.access.is_some() || disk.nameplate.inquiry.swaps_silently())
                             .then_some(POLL_INTERVAL);
                         if sighting.was_reset {
                             self.session.relist();

@@ -9,29 +9,27 @@ use crate::config::LunAddress;
 use crate::engine::Link;
 use crate::proto::Violation;
 use crate::proto::scsi::{
-    AccessState, BlockLimits, Capacity, Command, Identification, Identity, Inquiry, LunId, LunList,
-    Mode, Outcome, PortGroups, Provisioning, Serial, SupportedPages,
+    AccessState, Ambiguity, BlockLimits, Capacity, Command, Identification, Identity, Inquiry,
+    LunId, LunList, Mode, Outcome, PortGroups, Provisioning, Serial, SupportedPages,
 };
 
 /// A LUN may have several unit attentions queued, and each takes one try.
 const MAX_TRIES: u32 = 16;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
+const LUNS_SHOWN: usize = 16;
 
-/// A disk, as one path shows it.
+/// What INQUIRY says of a disk. A LUN answers that in any state, whoever has reserved it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Disk {
+pub struct Nameplate {
+    pub inquiry: Inquiry,
     /// `None` if the LUN has none.
     pub identity: Option<Identity>,
-    pub inquiry: Inquiry,
-    pub capacity: Capacity,
-    pub limits: BlockLimits,
-    pub provisioning: Provisioning,
-    pub mode: Mode,
-    /// Of this path, if the target reports one. It takes I/O.
-    pub access: Option<AccessState>,
+    pub relative_port: Option<u16>,
+    port_group: Option<u16>,
+    pages: SupportedPages,
 }
 
-impl Disk {
+impl Nameplate {
     /// A LUN without an identity is known only by where it was found.
     pub fn identity_at(&self, address: &LunAddress) -> String {
         let place = || format!("none.{}/{}", address.target, address.lun);
@@ -39,6 +37,24 @@ impl Disk {
             .as_ref()
             .map_or_else(place, |identity| identity.text.clone())
     }
+
+    /// Why another disk may have the same identity.
+    pub fn ambiguity(&self) -> Option<Ambiguity> {
+        let identity = self.identity.as_ref();
+        identity.map_or(Some(Ambiguity::Absent), |identity| identity.ambiguity)
+    }
+}
+
+/// A disk, as one path shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
+    pub nameplate: Nameplate,
+    pub capacity: Capacity,
+    pub limits: BlockLimits,
+    pub provisioning: Provisioning,
+    pub mode: Mode,
+    /// Of this path, if the target reports one. It takes I/O.
+    pub access: Option<AccessState>,
 }
 
 pub struct Prober<'a> {
@@ -135,7 +151,7 @@ impl<'a> Prober<'a> {
         }
     }
 
-    async fn capacity(&mut self) -> Result<Capacity, Failure> {
+    pub async fn capacity(&mut self) -> Result<Capacity, Failure> {
         match self
             .optional(&Capacity::COMMAND_16, Capacity::parse_16)
             .await?
@@ -158,7 +174,7 @@ impl<'a> Prober<'a> {
         }
     }
 
-    async fn look_once(&mut self) -> Result<Disk, Failure> {
+    pub async fn nameplate(&mut self) -> Result<Nameplate, Failure> {
         let inquiry = self.inquiry().await?;
         if !inquiry.is_present() || !inquiry.is_disk() {
             return Err(Failure::lasting(format_args!(
@@ -169,18 +185,28 @@ impl<'a> Prober<'a> {
         let pages = self
             .optional(&SupportedPages::COMMAND, SupportedPages::parse)
             .await?;
-        let pages = &pages.unwrap_or_default();
+        let pages = pages.unwrap_or_default();
         let names = self
-            .page(pages, &Identification::COMMAND, Identification::parse)
+            .page(&pages, &Identification::COMMAND, Identification::parse)
             .await?;
-        let serial = self.page(pages, &Serial::COMMAND, Serial::parse).await?;
-        let access = match inquiry.has_port_groups {
-            true => self.access(names.port_group).await?,
+        let serial = self.page(&pages, &Serial::COMMAND, Serial::parse).await?;
+        Ok(Nameplate {
+            identity: Identity::of(&inquiry, &names, &serial),
+            inquiry,
+            relative_port: names.relative_port,
+            port_group: names.port_group,
+            pages,
+        })
+    }
+
+    async fn look_once(&mut self) -> Result<Disk, Failure> {
+        let nameplate = self.nameplate().await?;
+        let pages = &nameplate.pages;
+        let access = match nameplate.inquiry.has_port_groups {
+            true => self.access(nameplate.port_group).await?,
             false => None,
         };
         let disk = Disk {
-            identity: Identity::of(&inquiry, &names, &serial),
-            inquiry,
             access,
             capacity: self.capacity().await?,
             limits: self
@@ -190,6 +216,7 @@ impl<'a> Prober<'a> {
                 .page(pages, &Provisioning::COMMAND, Provisioning::parse)
                 .await?,
             mode: self.mode().await?,
+            nameplate,
         };
         self.optional(&Command::TEST_UNIT_READY, |_| Ok(())).await?;
         Ok(disk)
@@ -224,4 +251,21 @@ pub async fn list_luns(link: &Link) -> Result<Option<LunList>, Failure> {
         .is_good()
         .then(|| LunList::parse(&data))
         .transpose()?)
+}
+
+/// `list` is what [`list_luns`] gave.
+pub fn find_lun(list: Option<&LunList>, number: u16) -> Result<LunId, Failure> {
+    let Some(list) = list else {
+        return Ok(LunId::from_number(number));
+    };
+    list.find(number).ok_or_else(|| {
+        let mut numbers: Vec<_> = list.luns.iter().take(LUNS_SHOWN).map(|lun| lun.0.to_string()).collect();
+        if list.luns.len() > LUNS_SHOWN {
+            numbers.push("and more".into());
+        }
+        Failure::transient(format_args!(
+            "the target shows this initiator no LUN {number} (it shows: {}); check the number and the target's masking",
+            if numbers.is_empty() { "none".into() } else { numbers.join(", ") }
+        ))
+    })
 }

@@ -1,15 +1,17 @@
 //! A remote target: the sessions and volumes that share one reactor and one arena.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::{OnceCell, watch};
 
+use super::doubt::Doubts;
 use super::session::Session;
-use super::transport::{Caller, Scope};
+use super::transport::Caller;
+use super::view::View;
 use super::{Failure, Ledger, lock};
-use crate::config::{Portal, SessionOptions, TargetName};
+use crate::config::{LunAddress, Portal, SessionOptions, TargetName};
 use crate::engine::Peer;
 
 /// A portal, a target's name, and which of the sessions to that pair.
@@ -20,8 +22,11 @@ pub struct Context {
     pub caller: Arc<Caller>,
     pub buffer: u64,
     pub ledger: Ledger,
+    pub doubts: Doubts,
+    /// Exports that have been removed. Each channel closes once its export can no longer write.
+    pub retiring: Mutex<Vec<watch::Receiver<View>>>,
+    is_stopping: AtomicBool,
     names: Mutex<BTreeSet<SessionName>>,
-    serials: AtomicU32,
     /// Each session that has not finished logging out holds a receiver.
     pub sessions_alive: watch::Sender<()>,
 }
@@ -33,9 +38,20 @@ impl Context {
             buffer,
             ledger,
             names: Mutex::default(),
-            serials: AtomicU32::new(1),
+            doubts: Doubts::default(),
+            retiring: Mutex::default(),
+            is_stopping: AtomicBool::new(false),
             sessions_alive: watch::Sender::new(()),
         }
+    }
+
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+        self.ledger.freeze();
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
     }
 }
 
@@ -43,8 +59,6 @@ impl Context {
 pub struct Ticket {
     context: Arc<Context>,
     name: SessionName,
-    /// Unique, and below every link's ID.
-    pub serial: u64,
     _alive: watch::Receiver<()>,
 }
 
@@ -57,7 +71,6 @@ impl Ticket {
         Self {
             context: context.clone(),
             name,
-            serial: context.serials.fetch_add(1, Ordering::Relaxed).into(),
             _alive: context.sessions_alive.subscribe(),
         }
     }
@@ -139,13 +152,10 @@ impl Remote {
         session
     }
 
-    /// A portal at which this target is logged in to, within `scope`, and has shown a right disk.
-    pub fn working_portal(&self, target: &TargetName, scope: Scope) -> Option<Portal> {
-        let sessions = self.sessions().into_iter();
-        sessions
-            .filter(|session| session.target == *target)
-            .filter_map(|session| session.proven())
-            .find(|up| up.scope == Some(scope))
-            .map(|up| up.portal)
+    /// The session there whose ID an earlier daemon had too.
+    pub fn first_session(&self, address: &LunAddress) -> Option<Arc<Session>> {
+        self.sessions().into_iter().find(|session| {
+            session.is_first && session.portal == address.portal && session.target == address.target
+        })
     }
 }

@@ -8,10 +8,10 @@ use tokio::task::{AbortHandle, JoinHandle};
 use tracing::warn;
 
 use super::discovery::FoundTarget;
-use super::export::{self, Plan, Running};
+use super::export::{self, Plan, Running, is_continued};
 use super::remote::{Context, Remote};
 use super::session::Session;
-use super::view::{Export, View};
+use super::view::Export;
 use super::{lock, scout};
 use crate::config::{self, Discover, LunAddress, MAX_PATHS, Portal, SessionOptions, TargetName};
 
@@ -54,13 +54,6 @@ struct Lookout {
     _task: Task,
 }
 
-/// An export that is draining.
-pub struct Retiring {
-    view: watch::Receiver<View>,
-    /// Whether it was flushed.
-    pub task: JoinHandle<bool>,
-}
-
 pub struct Roster {
     context: Arc<Context>,
     myself: Weak<Mutex<Self>>,
@@ -70,7 +63,8 @@ pub struct Roster {
     discovered: BTreeSet<String>,
     remotes: BTreeMap<Place, Weak<Remote>>,
     running: BTreeMap<String, Running>,
-    pub retiring: Vec<Retiring>,
+    /// The tasks of exports that are draining.
+    pub retiring: Vec<JoinHandle<bool>>,
     /// Touched whenever an export comes or goes.
     pub changes: watch::Sender<()>,
     overflowed: bool,
@@ -98,14 +92,6 @@ impl Wishes {
         let wished = &self.0[&place(portal, target)];
         remote.session(portal, target, options, |old| wished.contains(old))
     }
-}
-
-/// Whether an export's clients can stay, because it still names a LUN that it named before.
-fn is_continued(old: &config::Export, new: &config::Export) -> bool {
-    let same_lun = |a: &LunAddress, b: &LunAddress| a.target == b.target && a.lun == b.lun;
-    old.paths
-        .iter()
-        .any(|a| new.paths.iter().any(|b| same_lun(a, b)))
 }
 
 impl Roster {
@@ -377,7 +363,7 @@ impl Roster {
             }
         }
         self.remotes.retain(|_, remote| remote.strong_count() > 0);
-        self.retiring.retain(|each| !each.task.is_finished());
+        self.retiring.retain(|each| !each.is_finished());
 
         let stays = |(name, running): &(String, Running)| {
             let new = wanted.get(name);
@@ -386,11 +372,13 @@ impl Roster {
         let (mut old, removed): (BTreeMap<_, _>, _) = std::mem::take(&mut self.running)
             .into_iter()
             .partition(stays);
-        self.retiring
-            .extend(removed.into_values().map(|running| Retiring {
-                view: running.export.view,
-                task: running.task,
-            }));
+        let mut views = lock(&self.context.retiring);
+        views.retain(|view| view.has_changed().is_ok());
+        for running in removed.into_values() {
+            views.push(running.export.view);
+            self.retiring.push(running.task);
+        }
+        drop(views);
         for (name, config) in wanted {
             let running = self.run(old.remove(&name), config, &wishes);
             self.running.insert(name, running);
@@ -429,11 +417,7 @@ impl Roster {
                 running.plan.send_replace(plan);
                 running
             }
-            None => {
-                let views = self.retiring.iter().map(|each| &each.view);
-                let on_our_lun = views.filter(|view| is_continued(&view.borrow().config, &config));
-                export::start(remote, plan, on_our_lun.cloned().collect())
-            }
+            None => export::start(remote, plan),
         }
     }
 

@@ -1,14 +1,16 @@
-//! One path to a target: logging in, staying logged in, and fencing what a lost link left behind.
+//! One path to a target: logging in, staying logged in, and the logins that fences need.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{debug, info, warn};
 
 use super::Failure;
 use super::backoff::Backoff;
+use super::fence::{Detour, Fence, LoginMark};
 use super::probe::list_luns;
 use super::remote::{Remote, Ticket};
 use super::transport::{LoggedIn, Login, Scope};
@@ -21,6 +23,8 @@ const LOGOUT_PATIENCE: Duration = Duration::from_secs(3);
 const EVICTIONS: u32 = 4;
 const SHORT_LIFE: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_EVICTION: Duration = Duration::from_millis(25);
+/// For the exports of a link that has ended to say which of their writes need a fence.
+const DOUBTS_PATIENCE: Duration = Duration::from_secs(1);
 const LISTING_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A session that is logged in.
@@ -30,7 +34,7 @@ pub struct Up {
     /// `None` if the target does not list them.
     pub luns: Option<Arc<LunList>>,
     pub(super) portal: Portal,
-    pub(super) scope: Option<Scope>,
+    pub(super) login: LoginMark,
 }
 
 #[derive(Clone, Default)]
@@ -49,11 +53,11 @@ pub struct Session {
     pub target: TargetName,
     /// Also changes whenever the target says that its LUNs have.
     pub state: watch::Receiver<State>,
-    /// Stands in fences for the link that an earlier daemon had on this path.
-    pub(super) inheritance: u64,
-    /// The link on which an export has found its own disk. Another server may have the target's name,
-    /// and a login there ends nothing, so only this one counts for fences.
-    proven: watch::Sender<Option<u64>>,
+    /// It has the session ID that every daemon gives its first session to this portal and target.
+    pub(super) is_first: bool,
+    /// Those of its lost links. It changes when one may have found another portal to go through.
+    fences: watch::Sender<Vec<Weak<Fence>>>,
+    link_users: watch::Sender<()>,
     options: watch::Sender<SessionOptions>,
     relist: Arc<Notify>,
 }
@@ -70,8 +74,9 @@ impl Session {
             portal: ticket.portal().clone(),
             target: target.clone(),
             state: watched,
-            inheritance: ticket.serial,
-            proven: watch::Sender::default(),
+            is_first: ticket.copy() == 0,
+            fences: watch::Sender::default(),
+            link_users: watch::Sender::default(),
             options: watch::Sender::new(options.clone()),
             relist: Arc::default(),
         });
@@ -88,12 +93,12 @@ impl Session {
             remote,
             ticket,
             state,
-            proven: session.proven.subscribe(),
+            fences: session.fences.subscribe(),
+            link_users: session.link_users.clone(),
             options: session.options.subscribe(),
             relist: session.relist.clone(),
             link: None,
-            is_on_record: false,
-            lost: Vec::new(),
+            logins: 0,
         };
         tokio::spawn(runner.run());
         session
@@ -110,14 +115,18 @@ impl Session {
         self.state.borrow().carried
     }
 
-    pub(super) fn vouch_for(&self, link: &Link) {
-        self.proven.send_replace(Some(link.0.id()));
+    /// An export holds this until it knows what has become of its writes on the present link.
+    pub(super) fn use_link(&self) -> watch::Receiver<()> {
+        self.link_users.subscribe()
     }
 
-    /// The session, if it is logged in to a server that is known to be the right one.
-    pub(super) fn proven(&self) -> Option<Up> {
-        let up = self.state.borrow().up.clone();
-        up.filter(|up| *self.proven.borrow() == Some(up.link.0.id()))
+    /// While the session is down, it logs in through the fence's detours.
+    pub(super) fn await_fence(&self, fence: &Arc<Fence>) {
+        let fence = Arc::downgrade(fence);
+        self.fences.send_modify(|fences| {
+            fences.retain(|each| each.strong_count() > 0 && !each.ptr_eq(&fence));
+            fences.push(fence);
+        });
     }
 
     pub(super) fn options(&self) -> SessionOptions {
@@ -141,14 +150,13 @@ struct Runner {
     ticket: Ticket,
     login: Login,
     state: watch::Sender<State>,
-    proven: watch::Receiver<Option<u64>>,
+    fences: watch::Receiver<Vec<Weak<Fence>>>,
+    link_users: watch::Sender<()>,
     options: watch::Receiver<SessionOptions>,
     relist: Arc<Notify>,
     link: Option<Arc<Link>>,
-    /// The ledger knows of it. Only an extra session needs that.
-    is_on_record: bool,
-    /// Links that ended with writes in doubt.
-    lost: Vec<(u64, Scope)>,
+    /// With this session's ID, also through other portals.
+    logins: u64,
 }
 
 pub(super) async fn log_out(link: &Link) {
@@ -195,15 +203,17 @@ impl Runner {
                     tokio::select! {
                         biased;
                         _ = self.options.changed() => {}
+                        Ok(()) = self.fences.changed() => {}
                         () = sleep(backoff.after(&failure)) => {}
                     }
                     continue;
                 }
             };
-            let (link, scope, since) = (Arc::new(logged_in.link), logged_in.scope, Instant::now());
+            let (link, since) = (Arc::new(logged_in.link), Instant::now());
+            let mark = self.mark_login(logged_in.scope, true);
             self.link = Some(link.clone());
             self.login.portal = logged_in.moved_to.unwrap_or(self.login.portal.clone());
-            let cause = self.attend_and_fence(&link, scope).await;
+            let cause = self.attend(&link, mark).await;
             let was_usable = self.state.borrow().up.is_some();
             if let Ok(last) = link.stats().await {
                 self.state.send_if_modified(|state| {
@@ -215,7 +225,7 @@ impl Runner {
             self.report_down(&cause);
             link.0.close().await;
             self.link = None;
-            self.lost.extend(scope.map(|scope| (link.0.id(), scope)));
+            let _ = timeout(DOUBTS_PATIENCE, self.link_users.closed()).await;
 
             evictions = if since.elapsed() < SHORT_LIFE {
                 evictions + 1
@@ -243,16 +253,8 @@ impl Runner {
     async fn log_in(&mut self) -> Result<LoggedIn, Failure> {
         let peer = self.remote.peer().await?;
         self.login.options = self.options.borrow_and_update().clone();
-        let ledger = self.remote.context.ledger.clone();
-        if self.ticket.copy() > 0 && !self.is_on_record {
-            ledger.note_extra_session().map_err(Failure::transient)?;
-            self.is_on_record = true;
-        }
         self.fence_elsewhere(&peer).await;
         let logged_in = self.login.run(&peer).await?;
-        if logged_in.scope.is_some() && !ledger.cannot_fence {
-            peer.fenced(self.ticket.serial);
-        }
         self.state.send_if_modified(|state| {
             state.logins += 1;
             false
@@ -260,49 +262,69 @@ impl Runner {
         Ok(logged_in)
     }
 
-    fn note_fence(&mut self, peer: &Peer, scope: Option<Scope>) {
-        for (link, _) in self.lost.extract_if(.., |lost| Some(lost.1) == scope) {
-            peer.fenced(link);
+    fn mark_login(&mut self, scope: Option<Scope>, is_direct: bool) -> LoginMark {
+        self.logins += 1;
+        LoginMark {
+            number: self.logins,
+            scope,
+            is_direct,
         }
     }
 
+    fn open_fences(&mut self) -> Vec<Arc<Fence>> {
+        let fences = self.fences.borrow_and_update();
+        let alive = fences.iter().filter_map(Weak::upgrade);
+        alive.filter(|fence| !fence.is_proven()).collect()
+    }
+
     /// Ends the lost session through a portal that works, since its own may stay away for long.
+    /// It is done here so that no two logins with one ID are ever under way at once.
     async fn fence_elsewhere(&mut self, peer: &Peer) {
-        for (link, scope) in std::mem::take(&mut self.lost) {
-            if peer.has_doubts(link).await {
-                self.lost.push((link, scope));
+        let mut tried = Vec::new();
+        loop {
+            let fences = self.open_fences();
+            let mut detours = fences.iter().flat_map(|fence| fence.detours());
+            let Some(detour) = detours.find(|detour| !tried.contains(&detour.portal)) else {
+                return;
+            };
+            let portal = detour.portal.clone();
+            if let Err(failure) = self.fence_through(peer, detour).await {
+                debug!("cannot fence {} through {portal}: {failure}", self.name);
             }
+            if let Some(link) = self.link.take() {
+                log_out(&link).await;
+            }
+            tried.push(portal);
         }
-        let survivor =
-            |&(_, scope): &(u64, Scope)| self.remote.working_portal(&self.login.target, scope);
-        let Some(portal) = self.lost.iter().find_map(survivor) else {
-            return;
-        };
+    }
+
+    async fn fence_through(&mut self, peer: &Peer, detour: Detour) -> Result<(), Failure> {
         let login = Login {
-            portal,
+            portal: detour.portal,
+            options: detour.options,
             ..self.login.clone()
         };
-        match login.run(peer).await {
-            Ok(logged_in) => {
-                info!(
-                    "ended the lost session of {} through {}",
-                    self.name, login.portal
-                );
-                self.note_fence(peer, logged_in.scope);
-                log_out(&logged_in.link).await;
-            }
-            Err(failure) => debug!(
-                "cannot fence {} through {}: {failure}",
-                self.name, login.portal
-            ),
-        }
+        let logged_in = login.run(peer).await?;
+        let link = self.link.insert(Arc::new(logged_in.link)).clone();
+        let up = Up {
+            login: self.mark_login(logged_in.scope, false),
+            luns: list_luns(&link).await?.map(Arc::new),
+            portal: login.portal,
+            link,
+        };
+        // Side by side, since the target may hold one LUN's commands for longer than another's.
+        let proofs = JoinSet::from_iter(self.open_fences().into_iter().map(|fence| {
+            let up = up.clone();
+            async move { fence.try_on(&up).await }
+        }));
+        proofs.join_all().await.into_iter().collect()
     }
 
     /// Publishes the session with its LUNs. Unless `always`, only if they are not as published.
     async fn publish(
         &self,
         link: &Arc<Link>,
-        scope: Option<Scope>,
+        login: LoginMark,
         always: bool,
     ) -> Result<(), Failure> {
         let luns = list_luns(link).await?.map(Arc::new);
@@ -311,7 +333,7 @@ impl Runner {
                 link: link.clone(),
                 luns: luns.clone(),
                 portal: self.login.portal.clone(),
-                scope,
+                login,
             });
             if old.is_none() {
                 info!("path is up: {}", self.name);
@@ -321,33 +343,12 @@ impl Runner {
         Ok(())
     }
 
-    /// The login has ended the lost sessions in its scope, if it proves to have reached their server.
-    async fn attend_and_fence(&mut self, link: &Arc<Link>, scope: Option<Scope>) -> Failure {
-        let (mut proven, remote) = (self.proven.clone(), self.remote.clone());
-        let mut ended = Vec::from_iter(self.lost.extract_if(.., |lost| Some(lost.1) == scope));
-        let fence = async {
-            if proven.wait_for(|id| *id == Some(link.0.id())).await.is_ok()
-                && let Ok(peer) = remote.peer().await
-            {
-                ended.drain(..).for_each(|(lost, _)| peer.fenced(lost));
-            }
-            std::future::pending().await
-        };
-        let cause = tokio::select! {
-            biased;
-            cause = fence => cause,
-            cause = self.attend(link, scope) => cause,
-        };
-        self.lost.append(&mut ended);
-        cause
-    }
-
     /// Looks after a link until it ends, and returns why it did.
-    async fn attend(&mut self, link: &Arc<Link>, scope: Option<Scope>) -> Failure {
+    async fn attend(&mut self, link: &Arc<Link>, login: LoginMark) -> Failure {
         let mut event = Box::pin(link.watch());
         let mut announced = true;
         loop {
-            if let Err(failure) = self.publish(link, scope, announced).await {
+            if let Err(failure) = self.publish(link, login, announced).await {
                 // If the link has closed, its own reason says more.
                 return match timeout(Duration::from_millis(100), event).await {
                     Ok(Err(closed)) => closed.into(),

@@ -31,6 +31,14 @@ impl Caller {
         })
     }
 
+    /// Who this host is to that portal.
+    pub fn name_at(&self, portal: &Portal) -> String {
+        match portal.transport.is_srp() {
+            true => format_hex_id(&self.identity.srp_port_id),
+            false => self.identity.initiator_name.clone(),
+        }
+    }
+
     /// The same for one path in every run, so that a login ends whatever an earlier one left.
     /// `copy` tells apart sessions to one portal and target.
     pub fn session_id(&self, portal: &Portal, target: &str, copy: u16) -> [u8; 6] {

@@ -221,6 +221,17 @@ impl StateDir {
         sync_folder(&self.path.join(record.folder))
     }
 
+    /// Gives a record another key, which takes no room on the disk. Returns whether there was one.
+    pub fn rename(&self, record: Record, from: &str, to: &str) -> Result<bool, StateError> {
+        let _writing = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let path = record.path(&self.path, from);
+        match fs::rename(&path, record.path(&self.path, to)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            other => other.map_err(failed("rename", &path))?,
+        }
+        sync_folder(&self.path.join(record.folder)).map(|()| true)
+    }
+
     /// The daemon's identity. The default is stored on first use, so that it outlives a change of
     /// host name or a move of the folder.
     pub fn identity(&self, configured: &Initiator) -> Result<HostIdentity, StateError> {

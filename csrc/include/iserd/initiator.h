@@ -3,13 +3,31 @@
 
 #include "iserd/core.h"
 
-/*
- * PEER_CREATE makes a remote target's arena; its links and volumes go on the same reactor.
- * PEER_FENCED, on a peer: the link whose handle was the uint64_t argument can no longer write.
- * PEER_DOUBTS, with the same argument: a uint32_t, how many writes wait for that.
- */
+/* PEER_CREATE makes a remote target's arena; its links and volumes go on the same reactor. */
 struct iserd_peer_args {
 	uint64_t buffer_size;
+};
+
+/*
+ * The writes of one volume on one link, by their handles, which may have been closed since.
+ * PEER_FENCED, on a peer, says that those can no longer land. PEER_DOUBTS lists those that may.
+ */
+struct iserd_writer {
+	uint64_t link, volume;
+};
+
+struct iserd_range {
+	uint64_t start, end; /* bytes */
+};
+
+/* LIO has 128 receives whatever its command window says, and pings and aborts need some. */
+#define ISERD_LINK_DEPTH 120
+
+struct iserd_doubts {
+	uint64_t quarantine_left;
+	uint32_t in_flight; /* some still wait for their answers, so the list may grow */
+	uint32_t count;
+	struct iserd_range ranges[ISERD_LINK_DEPTH];
 };
 
 /* ISCSI_CONNECT, on a peer, or on handle 0 for discovery. Replies at once: failure shows in RECEIVE. */
@@ -109,7 +127,8 @@ struct iserd_withdrawals {
  * VOLUME_WATCH replies with a struct iserd_withdrawals once that has changed since its last reply. Such a
  * route must be checked and set again.
  *
- * VOLUME_DOUBT puts every block in doubt, until the uint64_t argument is fenced or the quarantine ends.
+ * VOLUME_DOUBT takes as data the struct iserd_range of each write in doubt that an earlier volume or daemon
+ * has left on the disk. Those blocks take no write until another VOLUME_DOUBT leaves them out.
  *
  * VOLUME_DRAIN stops taking requests, finishes those it has, and flushes. It fails if the flush does, or
  * if the volume is closed first.

@@ -143,23 +143,17 @@ fn check_export<'a>(
                 continue;
             }
         };
-        let found = disk.identity_at(path);
+        let found = disk.nameplate.identity_at(path);
         let expected = expected.get_or_insert_with(|| found.clone());
         if found != *expected {
             report.problem(
                 format_args!("{subject} leads to the disk {found} instead of {expected}"),
                 "correct the path, or the export's `identity`",
             );
-        } else if disk
-            .identity
-            .as_ref()
-            .is_none_or(|identity| identity.is_generic)
-        {
+        } else if let Some(ambiguity) = disk.nameplate.ambiguity() {
             report.warning(
-                format_args!(
-                    "{subject} has no identity of its own, so a swapped disk would go unnoticed"
-                ),
-                "give the LUN a serial number (on tgt, scsi_sn)",
+                format_args!("{subject} {ambiguity}, so a swapped disk would go unnoticed"),
+                ambiguity.remedy(),
             );
         } else {
             let size = format_size(disk.capacity.size);

@@ -22,7 +22,7 @@ impl Owner {
         let answered = |path: &&Path| !(patient && matches!(path.finding, Finding::Unknown));
         self.paths.iter().take_while(answered).find_map(|path| {
             let disk = &path.sighting()?.disk;
-            let identity = disk.identity_at(&path.address);
+            let identity = disk.nameplate.identity_at(&path.address);
             let allowed = self
                 .config
                 .identity
@@ -34,7 +34,7 @@ impl Owner {
 
     /// Why this path's disk is not the export's. Size aside, that cannot be a change of the same disk.
     fn foreignness(&self, path: &Path, disk: &Disk) -> Option<String> {
-        let found = disk.identity_at(&path.address);
+        let found = disk.nameplate.identity_at(&path.address);
         let adopted = self.adopted.as_ref();
         let mut expected = self
             .config
@@ -98,6 +98,7 @@ impl Owner {
             replaced |= foreignness.is_some() && path.led_to_our_disk;
             let (problem, rank) = match (&path.finding, size) {
                 _ if foreignness.is_some() => (foreignness, None),
+                _ if path.ledger_error.is_some() => (path.ledger_error.clone(), None),
                 (Finding::Unusable(failure), _) => (Some(failure.message.clone()), None),
                 (Finding::Seen(seen), Some(size)) if seen.disk.capacity.size != size => {
                     ask_others |= path.problem.is_none();
@@ -121,9 +122,6 @@ impl Owner {
                     "export {}: cannot use {}: {problem}",
                     self.config.name, path.address
                 );
-            }
-            if let Some(seen) = path.sighting().filter(|_| rank.is_some()) {
-                path.session.vouch_for(&seen.link);
             }
             path.led_to_our_disk |= rank.is_some();
             (path.problem, path.rank) = (problem, rank);

@@ -1,18 +1,23 @@
 //! The task that owns an export: it hears from its paths, and keeps the volume's routes in step.
 
+mod doubts;
 mod judge;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{error, info, warn};
 
+use self::doubts::UsedLink;
 use self::judge::HEAD_START;
+use super::doubt::Doubt;
+use super::ledger::Entry;
 use super::limits::{can_trim, volume_args};
+use super::lock;
 use super::path::{Finding, Report, Sighting, Watcher};
 use super::probe::Disk;
 use super::remote::Remote;
@@ -39,7 +44,7 @@ pub struct Running {
     pub export: Export,
     pub remote: Arc<Remote>,
     pub plan: watch::Sender<Plan>,
-    /// Whether every write was flushed.
+    /// Whether every write was flushed, or else is among the context's doubts.
     pub task: JoinHandle<bool>,
 }
 
@@ -56,6 +61,9 @@ struct Path {
     rank: Option<u32>,
     problem: Option<String>,
     led_to_our_disk: bool,
+    entry: Option<Arc<Entry>>,
+    is_on_record: bool,
+    ledger_error: Option<String>,
 }
 
 impl Path {
@@ -64,6 +72,10 @@ impl Path {
             Finding::Seen(sighting) => Some(sighting),
             _ => None,
         }
+    }
+
+    fn route_sighting(&self) -> Option<&Sighting> {
+        self.rank.and(self.sighting())
     }
 }
 
@@ -85,11 +97,18 @@ struct Owner {
     tasks: JoinSet<()>,
     watchers_started: u64,
     started: Instant,
-    /// Removed exports that may still write to the LUN. Nothing would order their writes and ours.
+    /// When to settle again, though nothing has happened.
+    next_look: Option<Instant>,
+    /// Removed exports that may still write to the disk. Nothing would order their writes and ours.
     predecessors: Vec<watch::Receiver<View>>,
+    links: Vec<UsedLink>,
+    own_doubts: Vec<Arc<Doubt>>,
+    /// Those that earlier exports and daemons have left on the disk.
+    inherited: Vec<Arc<Doubt>>,
+    doubt_settled: Arc<Notify>,
 }
 
-pub fn start(remote: Arc<Remote>, plan: Plan, predecessors: Vec<watch::Receiver<View>>) -> Running {
+pub fn start(remote: Arc<Remote>, plan: Plan) -> Running {
     let (reports, inbox) = mpsc::channel(MAX_PATHS);
     let mut owner = Owner {
         remote: remote.clone(),
@@ -108,7 +127,12 @@ pub fn start(remote: Arc<Remote>, plan: Plan, predecessors: Vec<watch::Receiver<
         tasks: JoinSet::new(),
         watchers_started: 0,
         started: Instant::now(),
-        predecessors,
+        next_look: None,
+        predecessors: Vec::new(),
+        links: Vec::new(),
+        own_doubts: Vec::new(),
+        inherited: Vec::new(),
+        doubt_settled: Arc::default(),
     };
     owner.follow(&plan);
     owner.publish(false);
@@ -122,6 +146,14 @@ pub fn start(remote: Arc<Remote>, plan: Plan, predecessors: Vec<watch::Receiver<
         plan,
         task: tokio::spawn(owner.run(plans, inbox)),
     }
+}
+
+/// Whether an export's clients can stay, because it still names a LUN that it named before.
+pub fn is_continued(old: &config::Export, new: &config::Export) -> bool {
+    let same_lun = |a: &LunAddress, b: &LunAddress| a.target == b.target && a.lun == b.lun;
+    old.paths
+        .iter()
+        .any(|a| new.paths.iter().any(|b| same_lun(a, b)))
 }
 
 /// Waits until the owners of these views have ended, and forgets them. False if there were none.
@@ -155,8 +187,9 @@ impl Owner {
         let Some(volume) = self.adopted.as_ref().map(|adopted| adopted.volume.clone()) else {
             // Whoever still looks at the export must not keep its sessions from ending.
             self.view.send_modify(|view| view.paths.clear());
-            let in_doubt = self.unfenced_paths().next().is_some()
-                && self.started.elapsed() < self.config.options.quarantine;
+            let (context, quarantine) = (&self.remote.context, self.config.options.quarantine);
+            let in_doubt =
+                context.is_stopping() && context.ledger.quarantine_end(quarantine).is_some();
             if in_doubt {
                 let name = &self.config.name;
                 error!(
@@ -191,12 +224,13 @@ impl Owner {
             }
         }
         let closed = volume.0.call(sys::ISERD_OP_CLOSE).send();
-        // Commands that the target sits on come back only when their sessions end.
         self.tasks.shutdown().await;
         self.paths.clear();
         self.view.send_modify(|view| view.paths.clear());
+        let is_accounted_for = self.leave_doubts().await;
+        // Commands that the target sits on come back only when their sessions end.
         let _ = timeout(CLOSE_PATIENCE, closed).await;
-        matches!(drained, Ok(Ok(())))
+        is_accounted_for && matches!(drained, Ok(Ok(())))
     }
 
     /// Waits for something that may change the routes, and takes note of it.
@@ -222,8 +256,15 @@ impl Owner {
                 }
             }
             () = sleep_until(head_start_ends), if in_head_start => {}
+            () = sleep_until(self.next_look.unwrap_or(head_start_ends)), if self.next_look.is_some() => {}
+            () = self.doubt_settled.notified() => {}
             true = outlive(&mut self.predecessors) => {}
         }
+    }
+
+    fn look_again_in(&mut self, pause: Duration) {
+        let then = Instant::now() + pause;
+        self.next_look = Some(self.next_look.map_or(then, |earlier| earlier.min(then)));
     }
 
     fn follow(&mut self, plan: &Plan) {
@@ -284,80 +325,82 @@ impl Owner {
             rank: None,
             problem: None,
             led_to_our_disk: false,
+            entry: None,
+            is_on_record: false,
+            ledger_error: None,
         });
+    }
+
+    /// Returns whether there are any.
+    fn find_predecessors(&mut self, identity: &str, disk: &Disk) -> bool {
+        let had_the_disk = |view: &&watch::Receiver<View>| {
+            let View { config, device, .. } = &*view.borrow();
+            view.has_changed().is_ok()
+                && device.as_ref().is_some_and(|old| old.identity == identity)
+                && (disk.nameplate.ambiguity().is_none()
+                    || config.name == self.config.name
+                    || is_continued(config, &self.config))
+        };
+        let retiring = lock(&self.remote.context.retiring);
+        self.predecessors = retiring.iter().filter(had_the_disk).cloned().collect();
+        !self.predecessors.is_empty()
     }
 
     async fn adopt(&mut self, identity: String, disk: Disk) -> Result<(), super::Failure> {
-        let name = &self.config.name;
+        let name = self.config.name.clone();
         let args = volume_args(&disk, std::iter::empty(), &self.config.options);
-        let volume = Arc::new(Volume::create(&*self.remote.peer().await?, name, &args).await?);
-        if disk
-            .identity
-            .as_ref()
-            .is_none_or(|identity| identity.is_generic)
-        {
+        let volume = Arc::new(Volume::create(&*self.remote.peer().await?, &name, &args).await?);
+        if let Some(ambiguity) = disk.nameplate.ambiguity() {
             warn!(
-                "export {name}: its LUN has no identity of its own, so a swapped disk would go unnoticed; \
-                 give it a serial number (on tgt, scsi_sn)"
+                "export {name}: its LUN {ambiguity}, so a swapped disk would go unnoticed; {}",
+                ambiguity.remedy()
             );
         }
-        if self.remote.context.ledger.after_crash {
-            self.recover(&volume);
-        }
-        let (watched, withdrawals) = (volume.clone(), self.withdrawals.clone());
-        self.tasks.spawn(async move {
-            while let Ok(counts) = watched.withdrawals().await {
-                withdrawals.send_replace(counts);
-            }
-        });
-        self.adopted = Some(Adopted {
-            volume,
+        let adopted = Adopted {
+            volume: volume.clone(),
             identity,
             disk,
-        });
-        Ok(())
-    }
-
-    /// The paths on which a daemon that crashed may still have writes on their way.
-    fn unfenced_paths(&self) -> impl Iterator<Item = &Path> {
-        let ledger = &self.remote.context.ledger;
-        self.paths.iter().filter(|path| {
-            ledger.after_crash && (ledger.cannot_fence || path.session.state.borrow().logins == 0)
-        })
-    }
-
-    /// Deals with what a daemon that crashed may have left behind.
-    fn recover(&mut self, volume: &Arc<Volume>) {
-        for path in self.unfenced_paths() {
-            volume.doubt(path.session.inheritance);
-        }
-        if self.config.options.durability == Durability::Replay {
-            let (name, volume) = (self.config.name.clone(), volume.clone());
+        };
+        self.inherit_doubts(&adopted).await?;
+        self.adopted = Some(adopted);
+        if self.config.options.durability == Durability::Replay
+            && self.remote.context.ledger.is_after_crash()
+        {
             warn!(
                 "export {name}: the last daemon's unflushed writes are no longer covered by replay; flushing"
             );
+            let volume = volume.clone();
             self.tasks.spawn(async move {
                 if let Err(cause) = volume.flush_unasked().await {
                     error!("export {name}: that flush failed: {cause}");
                 }
             });
         }
+        let withdrawals = self.withdrawals.clone();
+        self.tasks.spawn(async move {
+            while let Ok(counts) = volume.withdrawals().await {
+                withdrawals.send_replace(counts);
+            }
+        });
+        Ok(())
     }
 
     /// Brings the volume and the view into line with what is known.
     async fn settle(&mut self) {
+        self.next_look = None;
         if self.adopted.is_none()
-            && self.predecessors.is_empty()
             && let Some((identity, disk)) = self.candidate()
+            && !self.find_predecessors(&identity, &disk)
             && let Err(failure) = self.adopt(identity, disk).await
         {
             error!("export {}: {failure}", self.config.name);
         }
+        self.put_paths_on_record().await;
         self.refresh_disk();
         let swapped = self.judge_paths();
         if let Some(Adopted { volume, disk, .. }) = &self.adopted {
-            let usable = self.paths.iter().filter(|path| path.rank.is_some());
-            let disks = usable.filter_map(|path| Some(&path.sighting()?.disk));
+            let usable = self.paths.iter().filter_map(Path::route_sighting);
+            let disks = usable.map(|seen| &seen.disk);
             volume.configure(&sys::iserd_volume_args {
                 refuse_waits: swapped.into(),
                 ..volume_args(disk, disks, &self.config.options)
@@ -369,7 +412,7 @@ impl Owner {
                 let route = match (&mut path.finding, path.rank) {
                     (Finding::Seen(seen), Some(rank)) => Some(Route {
                         was_reset: std::mem::take(&mut seen.was_reset),
-                        link: &seen.link,
+                        link: &seen.up.link,
                         lun: seen.lun,
                         rank,
                         withdrawals: seen.withdrawals,
@@ -380,6 +423,7 @@ impl Owner {
             }
         }
         self.publish(swapped);
+        self.review_doubts().await;
     }
 
     fn publish(&self, swapped: bool) {

@@ -4,7 +4,8 @@
 
 use std::cmp::Reverse;
 
-use super::{Command, Inquiry, trim};
+use super::defaults::Names;
+use super::{Ambiguity, Command, Inquiry, trim};
 use crate::proto::Violation;
 use crate::proto::fields::be16;
 
@@ -14,6 +15,7 @@ const TARGET_PORT: u8 = 1;
 const T10: u8 = 1;
 const EUI64: u8 = 2;
 const NAA: u8 = 3;
+const RELATIVE_PORT: u8 = 4;
 const PORT_GROUP: u8 = 5;
 const SCSI_NAME: u8 = 8;
 
@@ -36,6 +38,8 @@ pub struct Identification {
     designators: Vec<(u8, Vec<u8>)>,
     /// The target port group of this path.
     pub port_group: Option<u16>,
+    /// Which of the target's ports this path comes through.
+    pub relative_port: Option<u16>,
 }
 
 impl Identification {
@@ -52,6 +56,7 @@ impl Identification {
                 (LOGICAL_UNIT, kind) if !trim(value).is_empty() => {
                     page.designators.push((kind, value.to_vec()));
                 }
+                (TARGET_PORT, RELATIVE_PORT) => page.relative_port = be16(value, 2),
                 (TARGET_PORT, PORT_GROUP) => page.port_group = be16(value, 2),
                 _ => {}
             }
@@ -85,9 +90,8 @@ impl Identification {
 pub struct Identity {
     /// Printable ASCII without spaces or quotes, such as `naa.6001405...`.
     pub text: String,
-    /// It is tgt's default, which every tgt gives to the LUN with these target and LUN numbers.
-    /// It cannot tell a swapped disk until `scsi_id` or `scsi_sn` is set there.
-    pub is_generic: bool,
+    /// Why another disk may have it too.
+    pub ambiguity: Option<Ambiguity>,
 }
 
 impl Identity {
@@ -96,7 +100,8 @@ impl Identity {
         if let Some(id) = page.best(T10).filter(|_| page.is_from_tgt()) {
             return Some(Self {
                 text: format!("t10.{}/{}", printable(id), printable(&serial.0)),
-                is_generic: id.starts_with(b"IET     ") && serial.0.starts_with(b"beaf"),
+                ambiguity: (id.starts_with(b"IET     ") && serial.0.starts_with(b"beaf"))
+                    .then_some(Ambiguity::Tgt),
             });
         }
         let binary = |kind, prefix| Some(format!("{prefix}.{}", hex::encode(page.best(kind)?)));
@@ -115,9 +120,16 @@ impl Identity {
             .or_else(|| text(SCSI_NAME, "name"))
             .or_else(|| text(T10, "t10"))
             .or_else(by_serial)?;
+        let names = Names {
+            naa: page.best(NAA),
+            eui: page.best(EUI64),
+            name: page.best(SCSI_NAME),
+            t10: page.best(T10),
+            serial: &serial.0,
+        };
         Some(Self {
             text,
-            is_generic: false,
+            ambiguity: Ambiguity::of(inquiry, &names),
         })
     }
 }

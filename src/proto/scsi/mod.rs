@@ -4,6 +4,7 @@
 
 mod alua;
 mod capacity;
+mod defaults;
 mod identity;
 mod inquiry;
 mod lun;
@@ -12,6 +13,7 @@ mod outcome;
 
 pub use alua::{AccessState, PortGroups};
 pub use capacity::{BlockLimits, Capacity, Provisioning};
+pub use defaults::Ambiguity;
 pub use identity::{Identification, Identity, Serial};
 pub use inquiry::{Inquiry, SupportedPages};
 pub use lun::{LunId, LunList};

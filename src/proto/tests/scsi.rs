@@ -4,8 +4,8 @@ use proptest::prelude::*;
 
 use super::{assert_says, seeded};
 use crate::proto::scsi::{
-    AccessState, BlockLimits, Capacity, Identification, Identity, Inquiry, LunId, LunList, Mode,
-    Outcome, PortGroups, Provisioning, Serial, SupportedPages, WriteCache,
+    AccessState, Ambiguity, BlockLimits, Capacity, Identification, Identity, Inquiry, LunId,
+    LunList, Mode, Outcome, PortGroups, Provisioning, Serial, SupportedPages, WriteCache,
 };
 
 const TGT_INQUIRY: &str =
@@ -133,7 +133,7 @@ fn tgts_disks_are_told_apart_by_scsi_id_and_scsi_sn() {
             designator(0x03, &bytes(&format!("6{naa:0>31}"))),
         ];
         let identity = identity(&designators, &format!("{serial:>36}")).unwrap();
-        (identity.text, identity.is_generic)
+        (identity.text, identity.ambiguity.is_some())
     };
     let default = |serial| tgt("IET     00010001", "e00000000010001", serial);
     assert_eq!(default("beaf11"), ("t10.IET+00010001/beaf11".into(), true));
@@ -141,6 +141,57 @@ fn tgts_disks_are_told_apart_by_scsi_id_and_scsi_sn() {
     assert_eq!(
         tgt("first", "f0000", "beaf11"),
         ("t10.first/beaf11".into(), false)
+    );
+}
+
+#[test]
+fn a_products_default_identity_is_not_trusted() {
+    let judge = |vendor: &str, product: &str, designators: &[(u8, &[u8])], serial: &str| {
+        let inquiry = format!("\0\0\0\0\0\0\0\0{vendor:<8}{product:<16}");
+        let designators = designators.iter().map(|(kind, id)| designator(*kind, id));
+        let names = page(0x83, &Vec::from_iter(designators.flatten()));
+        let identity = Identity::of(
+            &Inquiry::parse(inquiry.as_bytes()).unwrap(),
+            &Identification::parse(&names).unwrap(),
+            &Serial::parse(&page(0x80, serial.as_bytes())).unwrap(),
+        );
+        identity.unwrap().ambiguity
+    };
+    let own: (u8, &[u8]) = (3, &bytes("6589cfc000000aaaaaaaaaaaaaaaaaaa"));
+
+    let spdk = |serial| judge("INTEL", "disk", &[(3, &bytes("2a1b000347c2d3e4"))], serial);
+    assert_eq!(spdk("Malloc0\0"), Some(Ambiguity::Spdk));
+    assert_eq!(spdk("0b5e5d8c-3f61-4c1e-9a77-12ab34c\0"), None);
+
+    let ctl = |ids: &[(u8, &[u8])]| judge("FREEBSD", "CTLDISK", ids, "MYSERIAL0000");
+    let (numbered, set): (&[u8], &[u8]) = (b"FREEBSD MYDEVID   0", b"FREEBSD rack4-disk2");
+    assert_eq!(ctl(&[(1, numbered)]), Some(Ambiguity::Ctl));
+    assert_eq!(
+        ctl(&[(1, set), (8, b"iqn.a:b,lun,0")]),
+        Some(Ambiguity::Ctl)
+    );
+    assert_eq!((ctl(&[(1, set)]), ctl(&[(1, numbered), own])), (None, None));
+
+    let scst = |ids: &[(u8, &[u8])]| judge("SCST_FIO", "disk01", ids, "1a2b3c4d");
+    let id: (u8, &[u8]) = (1, b"SCST_FIO1a2b3c4d-disk01");
+    assert_eq!(scst(&[id, (2, b"1a2b3c4d")]), Some(Ambiguity::Scst));
+    assert_eq!(
+        (scst(&[id, own]), scst(&[id, (2, b"\0\x11abcdef")])),
+        (None, None)
+    );
+
+    let local = [(3, &bytes("30000000a1b2c3d4")[..])];
+    assert_eq!(
+        judge("linux", "iSCSI DISK", &local, "1"),
+        Some(Ambiguity::Istgt)
+    );
+    assert_eq!(judge("iserd", "Disk", &local, "1"), None);
+
+    let lio = |ids: &[(u8, &[u8])]| judge("LIO-ORG", "disk", ids, "");
+    assert_eq!(lio(&[(1, b"LIO-ORG \0")]), Some(Ambiguity::Blank));
+    assert_eq!(
+        lio(&[(3, &bytes(&format!("{:0<32}", "6001405")))]),
+        Some(Ambiguity::Blank)
     );
 }
 

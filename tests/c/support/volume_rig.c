@@ -99,7 +99,8 @@ struct volume_rig *volume_rig_create(const struct iserd_volume_args *args)
 
 void volume_rig_destroy(struct volume_rig *rig)
 {
-	volume_close(&rig->volume);
+	if (!rig->closed)
+		volume_close(&rig->volume);
 	for (uint32_t index = 0; index < RIG_LINKS; index++)
 		if (rig->links[index].link.ops && rig->links[index].link.state == SCSI_LINK_UP)
 			volume_rig_cut(rig, index);

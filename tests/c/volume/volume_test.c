@@ -4,6 +4,7 @@
 #include "support/loop.h"
 #include "support/volume_rig.h"
 
+static const struct iserd_writer on_first_link = {.link = 1};
 static uint8_t old_data[4096] = {1}, new_data[4096] = {2};
 
 static struct volume_rig *rig_with(enum iserd_durability durability)
@@ -112,10 +113,11 @@ static void a_write_in_doubt_holds_only_its_blocks_until_the_fence(void **state)
 	volume_rig_submit(rig, &same, BLOCK_WRITE, 0, 512, new_data);
 	volume_rig_submit(rig, &beside, BLOCK_WRITE, 512, 512, new_data);
 	volume_rig_submit(rig, &read, BLOCK_READ, 0, 512, got);
-	peer_fenced(&rig->peer, 2);
+	peer_fenced(&rig->peer, &(struct iserd_writer){.link = 2});
+	peer_fenced(&rig->peer, &(struct iserd_writer){.link = 1, .volume = 1});
 	volume_rig_serve(rig, 1);
 	assert_true(beside.done && read.done && !lost.done && !same.done);
-	peer_fenced(&rig->peer, 1);
+	peer_fenced(&rig->peer, &on_first_link);
 	volume_rig_serve(rig, 1);
 	assert_ended(&lost, 0);
 	assert_ended(&same, 0);
@@ -155,9 +157,48 @@ static void a_doubt_outlives_the_failure_of_its_request(void **state)
 	volume_rig_connect(rig, 1);
 	volume_rig_submit(rig, &later, BLOCK_WRITE, 100, 1, new_data);
 	assert_int_equal(volume_rig_serve(rig, 1), 0);
-	peer_fenced(&rig->peer, 1);
+	peer_fenced(&rig->peer, &on_first_link);
 	volume_rig_serve(rig, 1);
 	assert_ended(&later, 0);
+	volume_rig_destroy(rig);
+}
+
+static void a_closed_volume_leaves_its_doubts_to_be_listed(void **state)
+{
+	(void)state;
+	struct volume_rig *rig = rig_with(ISERD_DURABILITY_TARGET);
+	struct rig_request lost;
+	struct iserd_doubts doubts;
+	volume_rig_submit(rig, &lost, BLOCK_WRITE, 1024, 512, old_data);
+	volume_close(&rig->volume);
+	peer_list_doubts(&rig->peer, &on_first_link, &doubts);
+	assert_true(doubts.in_flight);
+	volume_rig_cut(rig, 0);
+	loop_advance(rig->reactor, SECOND);
+	assert_true(rig->closed);
+	peer_list_doubts(&rig->peer, &on_first_link, &doubts);
+	assert_true(!doubts.in_flight && doubts.count == 1 && doubts.quarantine_left == 29 * SECOND);
+	assert_true(doubts.ranges[0].start == 1024 && doubts.ranges[0].end == 1536);
+	peer_fenced(&rig->peer, &on_first_link);
+	peer_list_doubts(&rig->peer, &on_first_link, &doubts);
+	assert_int_equal(doubts.count, 0);
+	volume_rig_destroy(rig);
+}
+
+static void an_inherited_doubt_holds_its_blocks_until_it_is_taken_back(void **state)
+{
+	(void)state;
+	struct volume_rig *rig = rig_with(ISERD_DURABILITY_TARGET);
+	struct rig_request same, beside;
+	assert_int_equal(volume_inherit_doubts(&rig->volume, &(struct iserd_range){0, 512}, 1), 0);
+	volume_rig_submit(rig, &same, BLOCK_WRITE, 0, 512, new_data);
+	volume_rig_submit(rig, &beside, BLOCK_WRITE, 512, 512, new_data);
+	loop_advance(rig->reactor, 3600 * SECOND);
+	volume_rig_serve(rig, 0);
+	assert_true(beside.done && !same.done);
+	assert_int_equal(volume_inherit_doubts(&rig->volume, NULL, 0), 0);
+	volume_rig_serve(rig, 0);
+	assert_ended(&same, 0);
 	volume_rig_destroy(rig);
 }
 
@@ -311,6 +352,8 @@ int main(void)
 		cmocka_unit_test(a_write_in_doubt_holds_only_its_blocks_until_the_fence),
 		cmocka_unit_test(without_a_fence_it_waits_out_the_quarantine),
 		cmocka_unit_test(a_doubt_outlives_the_failure_of_its_request),
+		cmocka_unit_test(a_closed_volume_leaves_its_doubts_to_be_listed),
+		cmocka_unit_test(an_inherited_doubt_holds_its_blocks_until_it_is_taken_back),
 		cmocka_unit_test(replay_restores_what_a_crash_lost_before_anything_else_runs),
 		cmocka_unit_test(a_write_that_needs_a_flush_goes_again_if_the_target_restarts_between),
 		cmocka_unit_test(a_busy_target_is_tried_for_a_minute),

@@ -1,0 +1,176 @@
+//! Writes in doubt. They belong to their disk, and so outlast the path and the export that sent them.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tracing::{debug, error, info, warn};
+
+use super::backoff::Backoff;
+use super::fence::{Detour, Fence};
+use super::ledger::{Entry, PathRecord};
+use super::lock;
+use super::session::Session;
+use crate::engine::{Peer, Writer};
+
+/// The unanswered writes of one lost session to one disk.
+pub struct Doubt {
+    /// Which disk, and by which path.
+    pub record: PathRecord,
+    pub ranges: Vec<Range<u64>>,
+    /// `None` if no login of this daemon can end that session.
+    fence: Option<Arc<Fence>>,
+    /// Has the lost session's ID, and is kept logging in for the sake of the fence.
+    session: watch::Sender<Option<Arc<Session>>>,
+    is_settled: watch::Sender<bool>,
+}
+
+impl Doubt {
+    pub fn new(record: PathRecord, ranges: Vec<Range<u64>>, fence: Option<Fence>) -> Arc<Self> {
+        Arc::new(Self {
+            record,
+            ranges,
+            fence: fence.map(Arc::new),
+            session: watch::Sender::default(),
+            is_settled: watch::Sender::default(),
+        })
+    }
+
+    pub fn is_settled(&self) -> bool {
+        *self.is_settled.borrow()
+    }
+
+    pub async fn settled(&self) {
+        let _ = self.is_settled.subscribe().wait_for(|is| *is).await;
+    }
+
+    pub fn lacks_session(&self) -> bool {
+        self.fence.is_some() && !self.is_settled() && self.session.borrow().is_none()
+    }
+
+    pub fn fence_on(&self, session: Arc<Session>) {
+        if let Some(fence) = &self.fence {
+            session.await_fence(fence);
+            self.session.send_replace(Some(session));
+        }
+    }
+
+    /// These are the working paths of an export of this disk.
+    pub fn offer<'a>(&self, paths: impl Iterator<Item = (&'a Arc<Session>, Detour)>) {
+        let session = self.session.borrow().clone();
+        let Some((fence, session)) = self.fence.as_ref().zip(session) else {
+            return;
+        };
+        let others = paths
+            .filter(|(other, _)| other.target == session.target && !Arc::ptr_eq(other, &session));
+        if fence.offer(others.map(|(_, detour)| detour).collect()) {
+            session.await_fence(fence);
+        }
+    }
+
+    /// Returns once there is proof, from the session's own logins or from one through another portal.
+    async fn fenced(&self) {
+        let Some(fence) = &self.fence else {
+            return std::future::pending().await;
+        };
+        let on_own_logins = async {
+            let mut sessions = self.session.subscribe();
+            let session = sessions.wait_for(Option::is_some).await;
+            let mut state = session.ok()?.as_ref()?.state.clone();
+            let mut backoff = Backoff::default();
+            loop {
+                let up = state.borrow_and_update().up.clone();
+                let mut pause = None;
+                if let Some(up) = up.filter(|up| fence.may_be_proven_by(up))
+                    && let Err(failure) = fence.try_on(&up).await
+                {
+                    debug!("no fence of {} yet: {failure}", self.record.path);
+                    pause = Some(backoff.after(&failure));
+                }
+                tokio::select! {
+                    biased;
+                    changed = state.changed() => changed.ok()?,
+                    () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = fence.proven() => {}
+            None::<()> = on_own_logins => fence.proven().await,
+        }
+    }
+}
+
+/// What a doubt holds until it is settled.
+pub struct Holds {
+    /// Tells the next daemon of it.
+    pub _entry: Option<Arc<Entry>>,
+    /// The core's own note of it, if this daemon sent the writes.
+    pub writer: Option<(Arc<Peer>, Writer)>,
+}
+
+/// Every doubt that is not settled.
+#[derive(Default)]
+pub struct Doubts {
+    open: Arc<Mutex<Vec<Arc<Doubt>>>>,
+    /// Each doubt's task holds a receiver.
+    is_abandoned: watch::Sender<bool>,
+}
+
+impl Doubts {
+    /// Keeps the doubt until it is fenced, or else until `expiry`.
+    pub fn open(&self, doubt: Arc<Doubt>, expiry: Instant, holds: Holds) {
+        lock(&self.open).push(doubt.clone());
+        let (open, mut is_abandoned) = (self.open.clone(), self.is_abandoned.subscribe());
+        tokio::spawn(async move {
+            let PathRecord { export, path, .. } = &doubt.record;
+            let is_settled = tokio::select! {
+                biased;
+                () = doubt.fenced() => {
+                    info!("export {export}: the lost session of {path} is fenced");
+                    // Without this, the core waits out the quarantine by itself.
+                    if let Some((peer, writer)) = &holds.writer {
+                        peer.fenced(*writer);
+                    }
+                    true
+                }
+                () = sleep_until(expiry) => {
+                    warn!("export {export}: the lost session of {path} could not be fenced, and its quarantine is over");
+                    true
+                }
+                _ = is_abandoned.wait_for(|is| *is) => false,
+            };
+            doubt.session.send_replace(None);
+            if let Some(fence) = &doubt.fence {
+                fence.offer(Vec::new());
+            }
+            if is_settled {
+                lock(&open).retain(|each| !Arc::ptr_eq(each, &doubt));
+                doubt.is_settled.send_replace(true);
+            }
+            drop(holds);
+        });
+    }
+
+    pub fn matching(&self, concerns: impl Fn(&PathRecord) -> bool) -> Vec<Arc<Doubt>> {
+        let open = lock(&self.open);
+        let found = open.iter().filter(|doubt| concerns(&doubt.record));
+        found.cloned().collect()
+    }
+
+    /// Gives fences that are under way a last chance. Returns whether no doubt is left.
+    pub async fn abandon(&self, grace: Duration) -> bool {
+        let _ = timeout(grace, self.is_abandoned.closed()).await;
+        self.is_abandoned.send_replace(true);
+        let open = lock(&self.open);
+        for PathRecord { export, path, .. } in open.iter().map(|doubt| &doubt.record) {
+            error!(
+                "export {export}: an unanswered write may still land, since its session on {path} was not fenced"
+            );
+        }
+        open.is_empty()
+    }
+}

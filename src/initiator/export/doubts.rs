@@ -1,0 +1,257 @@
+//! An export's part in keeping old writes off new ones: what it takes on from earlier exports and
+//! daemons, and what its own links leave behind.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::{Adopted, Owner, Path};
+use crate::config::LunAddress;
+use crate::engine::{self, Writer, Writes};
+use crate::initiator::doubt::{Doubt, Holds};
+use crate::initiator::fence::{Detour, Fence, Lost};
+use crate::initiator::ledger::{Entry, PathRecord};
+use crate::initiator::session::Session;
+
+/// For writes on a link that is no longer a route. Nothing announces their answers.
+const IN_FLIGHT_POLL: Duration = Duration::from_millis(50);
+const LEDGER_RETRY: Duration = Duration::from_secs(2);
+
+/// A link that may have writes of the volume. It keeps its session, so that those can be fenced.
+pub(super) struct UsedLink {
+    writer: Writer,
+    session: Arc<Session>,
+    lost: Lost,
+    address: LunAddress,
+    entry: Option<Arc<Entry>>,
+    _in_use: watch::Receiver<()>,
+}
+
+/// A target's name is one name in any case.
+fn path_text(address: &LunAddress) -> String {
+    address.to_string().to_lowercase()
+}
+
+impl Owner {
+    fn record_of(&self, identity: &str, address: &LunAddress) -> PathRecord {
+        PathRecord {
+            identity: identity.to_owned(),
+            export: self.config.name.clone(),
+            path: path_text(address),
+            initiator: self.remote.caller().name_at(&address.portal),
+            quarantine: self.config.options.quarantine,
+        }
+    }
+
+    /// An identity that other disks may have too counts only under the same name, or on the same path.
+    fn concerns(&self, adopted: &Adopted, record: &PathRecord) -> bool {
+        let is_its_path = |path: &LunAddress| path_text(path) == record.path;
+        record.identity == adopted.identity
+            && (adopted.disk.nameplate.ambiguity().is_none()
+                || record.export == self.config.name
+                || self.config.paths.iter().any(is_its_path))
+    }
+
+    /// A crashed daemon may have written anywhere: by the paths on its record, or by this export's.
+    fn open_doubts_of_crash(&self, adopted: &Adopted) {
+        let context = &self.remote.context;
+        let ledger = &context.ledger;
+        let mut records = ledger.take_inherited(|record| self.concerns(adopted, record));
+        let Some(expiry) = ledger.quarantine_end(self.config.options.quarantine) else {
+            return;
+        };
+        for address in &self.config.paths {
+            let record = self.record_of(&adopted.identity, address);
+            if records.iter().all(|known| known.path != record.path) {
+                records.push(record);
+            }
+        }
+        for record in records {
+            let fence = (record.path.parse().ok())
+                .filter(|address: &LunAddress| {
+                    !ledger.cannot_fence
+                        && context.caller.name_at(&address.portal) == record.initiator
+                })
+                .map(|at| Fence::new(Lost::Inherited, at, &adopted.identity, &adopted.disk));
+            let holds = Holds {
+                _entry: ledger.enter(record.clone()),
+                writer: None,
+            };
+            let whole_disk = std::iter::once(0..u64::MAX).collect();
+            let doubt = Doubt::new(record, whole_disk, fence);
+            context.doubts.open(doubt, expiry, holds);
+        }
+    }
+
+    /// Before the volume has a route, it learns which blocks others have left in doubt.
+    pub(super) async fn inherit_doubts(&mut self, adopted: &Adopted) -> Result<(), engine::Error> {
+        self.open_doubts_of_crash(adopted);
+        let doubts = &self.remote.context.doubts;
+        self.inherited = doubts.matching(|record| self.concerns(adopted, record));
+        for doubt in self.inherited.clone() {
+            let settled = self.doubt_settled.clone();
+            self.tasks.spawn(async move {
+                doubt.settled().await;
+                settled.notify_one();
+            });
+        }
+        let ranges = self.inherited.iter().flat_map(|doubt| &doubt.ranges);
+        adopted.volume.inherit_doubts(ranges).await
+    }
+
+    /// A path carries no write before the next daemon could know of that.
+    pub(super) async fn put_paths_on_record(&mut self) {
+        let Some(adopted) = self.adopted.as_ref() else {
+            return;
+        };
+        let ledger = self.remote.context.ledger.clone();
+        let is_due = |path: &Path| !path.is_on_record && !self.config.options.read_only;
+        let enter = |path: &Path| ledger.enter(self.record_of(&adopted.identity, &path.address));
+        let entries = Vec::from_iter(
+            self.paths
+                .iter()
+                .map(|path| is_due(path).then(|| enter(path))),
+        );
+        for (index, entry) in entries.into_iter().enumerate() {
+            let path = &mut self.paths[index];
+            path.ledger_error = None;
+            let Some(entry) = entry else {
+                continue;
+            };
+            path.entry = entry;
+            path.ledger_error = ledger.save(!path.session.is_first).await.err();
+            path.is_on_record = path.ledger_error.is_none();
+            if !path.is_on_record {
+                self.look_again_in(LEDGER_RETRY);
+            }
+        }
+    }
+
+    fn note_routes(&mut self) {
+        let Some(adopted) = &self.adopted else {
+            return;
+        };
+        for path in &self.paths {
+            let Some(seen) = path.route_sighting() else {
+                continue;
+            };
+            if !self
+                .links
+                .iter()
+                .any(|used| used.writer.uses(&seen.up.link))
+            {
+                self.links.push(UsedLink {
+                    writer: Writer::new(&adopted.volume, &seen.up.link),
+                    session: path.session.clone(),
+                    lost: Lost::Link {
+                        login: seen.up.login,
+                        port: seen.disk.nameplate.relative_port,
+                    },
+                    address: path.address.clone(),
+                    entry: path.entry.clone(),
+                    _in_use: path.session.use_link(),
+                });
+            }
+        }
+    }
+
+    /// Opens a doubt for each link that has ended with unanswered writes.
+    async fn collect_doubts(&mut self) {
+        let (Some(adopted), Ok(peer)) = (&self.adopted, self.remote.peer().await) else {
+            return;
+        };
+        let mut is_waiting = false;
+        for used in std::mem::take(&mut self.links) {
+            let mut routes = self.paths.iter().filter_map(Path::route_sighting);
+            if routes.any(|seen| used.writer.uses(&seen.up.link)) {
+                self.links.push(used);
+                continue;
+            }
+            match peer.writes(used.writer).await {
+                Ok(Writes::Settled) => {}
+                Ok(Writes::InFlight) | Err(_) => {
+                    is_waiting = true;
+                    self.links.push(used);
+                }
+                Ok(Writes::InDoubt {
+                    ranges,
+                    quarantine_left,
+                }) => {
+                    let record = self.record_of(&adopted.identity, &used.address);
+                    let fence =
+                        Fence::new(used.lost, used.address, &adopted.identity, &adopted.disk);
+                    let doubt = Doubt::new(record, ranges, Some(fence));
+                    doubt.fence_on(used.session);
+                    doubt.offer(self.detours());
+                    let holds = Holds {
+                        _entry: used.entry,
+                        writer: Some((peer.clone(), used.writer)),
+                    };
+                    let expiry = Instant::now() + quarantine_left;
+                    self.remote
+                        .context
+                        .doubts
+                        .open(doubt.clone(), expiry, holds);
+                    self.own_doubts.push(doubt);
+                }
+            }
+        }
+        if is_waiting {
+            self.look_again_in(IN_FLIGHT_POLL);
+        }
+    }
+
+    fn detours(&self) -> impl Iterator<Item = (&Arc<Session>, Detour)> {
+        self.paths.iter().filter_map(|path| {
+            let up = &path.route_sighting()?.up;
+            let detour = Detour {
+                portal: up.portal.clone(),
+                options: path.session.options(),
+                login: up.login,
+            };
+            Some((&path.session, detour))
+        })
+    }
+
+    /// Call this once the volume has been given its routes.
+    pub(super) async fn review_doubts(&mut self) {
+        self.note_routes();
+        self.collect_doubts().await;
+        self.own_doubts.retain(|doubt| !doubt.is_settled());
+        let before = self.inherited.len();
+        self.inherited.retain(|doubt| !doubt.is_settled());
+        if let Some(adopted) = self
+            .adopted
+            .as_ref()
+            .filter(|_| self.inherited.len() < before)
+        {
+            // If this fails, more blocks stay held than need be, and only until the last is settled.
+            let ranges = self.inherited.iter().flat_map(|doubt| &doubt.ranges);
+            let _ = adopted.volume.inherit_doubts(ranges).await;
+        }
+        for doubt in self.inherited.iter().filter(|doubt| doubt.lacks_session()) {
+            let mut addresses = self.config.paths.iter();
+            let address = addresses.find(|address| path_text(address) == doubt.record.path);
+            if let Some(session) = address.and_then(|at| self.remote.first_session(at)) {
+                doubt.fence_on(session);
+            }
+        }
+        for doubt in self.inherited.iter().chain(&self.own_doubts) {
+            doubt.offer(self.detours());
+        }
+    }
+
+    /// After the volume's close. Returns whether each write has been answered or is a known doubt,
+    /// which takes until its command times out. Only the daemon's stop cuts that short.
+    pub(super) async fn leave_doubts(&mut self) -> bool {
+        loop {
+            self.collect_doubts().await;
+            if self.links.is_empty() || self.remote.context.is_stopping() {
+                return std::mem::take(&mut self.links).is_empty();
+            }
+            sleep(IN_FLIGHT_POLL).await;
+        }
+    }
+}
