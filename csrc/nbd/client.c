@@ -98,25 +98,16 @@ static void on_farewell_timer(struct timer *timer)
 	nbd_cut_off(container_of(timer, struct nbd_client, farewell_timer), NULL);
 }
 
+/* Whatever is unread or half read stays unanswered, for the client to send again when it has reconnected. */
 static void on_drain(struct volume_client *membership)
 {
-	struct nbd_client *client = container_of(membership, struct nbd_client, membership);
-	if (client->args.resends)
-		nbd_leave(client);
+	nbd_leave(container_of(membership, struct nbd_client, membership));
 }
 
 static void on_volume_end(struct volume_client *membership)
 {
 	struct nbd_client *client = container_of(membership, struct nbd_client, membership);
 	timer_start(client->stream.reactor, &client->farewell_timer, FAREWELL_PATIENCE);
-	if (client->args.resends)
-		return;
-	/* Requests that are still unread get their refusal too; the end of the input follows them. */
-	client->ending = true;
-	if (!client->leaving && !client->stream.paused) {
-		stream_pause(&client->stream);
-		stream_resume(&client->stream);
-	}
 }
 
 static void end(struct task *task)

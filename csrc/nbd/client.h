@@ -43,7 +43,6 @@ struct nbd_client {
 	struct list free, answered, batched;
 
 	bool leaving; /* reads no more, and ends once all is answered */
-	bool ending;  /* the export is going away: it leaves when its input runs dry */
 	const char *problem;
 	struct timer stall_timer, farewell_timer;
 	uint64_t stalled_at; /* the stream's position in the direction that was stuck */

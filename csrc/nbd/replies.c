@@ -39,8 +39,6 @@ static uint32_t wire_error(int error)
 		return 28;
 	case EOVERFLOW:
 		return 75;
-	case ESHUTDOWN:
-		return 108;
 	default:
 		return 5;
 	}
@@ -127,8 +125,8 @@ void nbd_queue_reply(struct block_request *block)
 {
 	struct nbd_request *request = container_of(block, struct nbd_request, request.block);
 	struct nbd_client *client = request->client;
-	/* Unanswered, the request goes to the next daemon. */
-	if (unlikely(client->stream.stopped || (block->error == ESHUTDOWN && client->args.resends))) {
+	/* Clients take ESHUTDOWN for an I/O error. Unanswered, the request goes to the next daemon. */
+	if (unlikely(client->stream.stopped || block->error == ESHUTDOWN)) {
 		nbd_release(request);
 		return;
 	}

@@ -107,11 +107,8 @@ static bool read_header(struct nbd_client *client)
 {
 	struct stream *stream = &client->stream;
 	const uint8_t *header = stream_peek(stream, NBD_REQUEST_SIZE);
-	if (!header) {
-		if (unlikely(client->ending))
-			nbd_leave(client);
+	if (!header)
 		return false;
-	}
 	if (unlikely(get_be32(header) != NBD_REQUEST_MAGIC)) {
 		nbd_cut_off(client, "it sent something that is no NBD request");
 		return false;

@@ -114,10 +114,7 @@ fn connection(
         &kernels,
         4 * sys::ISERD_MAX_TRANSFER as usize,
     )?;
-    let args = sys::iserd_nbd_args {
-        resends: 1,
-        ..Default::default()
-    };
+    let args = sys::iserd_nbd_args::default();
     Ok((kernels.into(), device.volume.serve_nbd(ours.into(), &args)))
 }
 

@@ -127,6 +127,8 @@ impl Clients {
                 }
                 Step::LookUp(name) => {
                     let chosen = self.choose(&name).await;
+                    let chosen =
+                        chosen.inspect_err(|cause| debug!("refused an NBD client: {cause}"));
                     let offer = chosen
                         .as_ref()
                         .map(|choice| choice.device.offer(&choice.name));
@@ -174,7 +176,6 @@ impl Clients {
         let args = sys::iserd_nbd_args {
             structured_replies: agreement.structured_replies.into(),
             block_status: agreement.block_status.into(),
-            resends: 0,
         };
         let served = choice.device.volume.serve_nbd(socket, &args);
         tokio::spawn(async move {

@@ -11,7 +11,6 @@
 enum {
 	STRUCTURED = 1,
 	BLOCK_STATUS_CONTEXT = 2,
-	RESENDS = 4,
 };
 
 /* The top bit of a verb picks the client. */
@@ -27,6 +26,7 @@ enum verb {
 };
 
 #define REQUEST_FIELDS 16
+#define WIRE_ESHUTDOWN 108
 #define LONGEST_PAYLOAD (128 * 1024)
 
 unsigned fuzz_progress;
@@ -61,6 +61,7 @@ static void check_replies(struct client *client)
 	for (uint64_t at = 0; !client->sent_raw && at + 20 <= socket->size; fuzz_progress++) {
 		const uint8_t *reply = socket->inbox + at;
 		if (get_be32(reply) == 0x67446698) {
+			assert(get_be32(reply + 4) != WIRE_ESHUTDOWN);
 			at += 16 + (get_be32(reply + 4) ? 0 : get_be64(reply + 8));
 		} else {
 			assert(client->structured && get_be32(reply) == 0x668e33ef);
@@ -114,7 +115,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct iserd_nbd_args args = {
 		.structured_replies = step.verb & STRUCTURED,
 		.block_status = step.verb & STRUCTURED && step.verb & BLOCK_STATUS_CONTEXT,
-		.resends = !!(step.verb & RESENDS),
 	};
 	for (struct client *client = clients; client < clients + ARRAY_SIZE(clients); client++) {
 		int fd = socket_peer_open(&client->socket, rig_settle, false);

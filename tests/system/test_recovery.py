@@ -295,7 +295,7 @@ def test_sigterm_under_load_flushes_and_logs_out(host, tgt):
     assert not daemon.socket.exists()
 
 
-def test_sigterm_with_a_paused_target_answers_every_request_and_fails(host):
+def test_sigterm_with_a_paused_target_leaves_requests_unanswered_and_fails(host):
     tgt = Tgt(host)
     tgt.add()
     daemon = serve(tgt, hold="forever")
@@ -310,7 +310,7 @@ def test_sigterm_with_a_paused_target_answers_every_request_and_fails(host):
     for write in writes:
         with pytest.raises(nbd.Error) as failure:
             finish(handle, write)
-        assert failure.value.errno in ("ESHUTDOWN", "EIO")
+        assert failure.value.errno == "ENOTCONN"
     assert daemon.lines("(?i)flush")
 
 

@@ -175,6 +175,4 @@ struct iserd_volume_stats {
 struct iserd_nbd_args {
 	uint8_t structured_replies;
 	uint8_t block_status; /* base:allocation was selected, as context 1 */
-	/* The kernel sends unanswered requests again to the next daemon, so a drain must not fail them. */
-	uint8_t resends;
 };
