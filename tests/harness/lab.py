@@ -89,8 +89,11 @@ class _GuestProcess(Process):
 class Lab:
     """The QEMU process. It boots on first use, and again only after a test left it unusable."""
 
+    kernel_arguments, qemu_options = "", ()
+
     def __init__(self, shared):
         self.shared = shared
+        self.monitor = shared / "monitor"
         self.fabrics = ()
         self._qemu = None
         self._cleanup = contextlib.ExitStack()
@@ -132,10 +135,12 @@ class Lab:
                 *("-smp", os.environ.get("ISERD_LAB_CPUS", "2")),
                 *("-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"),
                 *("-kernel", image / "vmlinuz", "-initrd", image / "initramfs.cpio"),
-                *("-append", kernel_line),
+                *("-append", f"{kernel_line} {self.kernel_arguments}"),
+                *("-monitor", f"unix:{self.monitor},server=on,wait=off"),
                 *("-virtfs", "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"),
                 *("-virtfs", f"local,path={self.shared},mount_tag=share,security_model=none"),
                 *cards,
+                *self.qemu_options,
             ],
             name="console",
         )
