@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::transport::{Caller, LoggedIn, Login, Scope};
 use super::{Failure, dial};
@@ -16,7 +16,8 @@ use crate::proto::send_targets::{self, Listing, Query};
 
 /// For each answer. A target that ends an old session first may take this long.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
-const LOGOUT_PATIENCE: Duration = Duration::from_secs(2);
+/// Lets an iSER target see its last Send complete. LIO logs a failure if the close overtakes that.
+const PAUSE_AFTER_DISCOVERY: Duration = Duration::from_millis(100);
 const MAX_REDIRECTS: usize = 8;
 
 async fn receive(connection: &IscsiConnection) -> Result<Pdu, Failure> {
@@ -178,10 +179,10 @@ pub(super) async fn send_targets(
             send_targets::Step::Done(listing) => break listing,
         }
     };
-    let _ = timeout(
-        LOGOUT_PATIENCE,
-        exchange(&connection, Some(&Pdu::logout_request())),
-    )
-    .await;
+    // No Logout: Linux sends none in discovery, and over iSER one crashes SCST's kernel.
+    if settings.iser {
+        sleep(PAUSE_AFTER_DISCOVERY).await;
+    }
+    connection.0.close().await;
     Ok((listing, address))
 }

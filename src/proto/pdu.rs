@@ -36,7 +36,6 @@ pub mod opcode {
 const LUN: usize = 8;
 const TASK_TAG: usize = 16;
 const TRANSFER_TAG: usize = 20;
-const LOGOUT_TASK_TAG: u32 = 2;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Pdu {
@@ -53,11 +52,6 @@ impl Pdu {
         pdu.set_field(0, [opcode, flags]);
         pdu.set_field(TASK_TAG, task_tag.to_be_bytes());
         pdu
-    }
-
-    /// Asks to close a discovery session.
-    pub fn logout_request() -> Self {
-        Self::new(opcode::LOGOUT_REQUEST | IMMEDIATE, FINAL, LOGOUT_TASK_TAG)
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Violation> {

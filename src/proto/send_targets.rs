@@ -3,7 +3,7 @@
 use super::Violation;
 use super::keys::{self, Incoming, Keys, MAX_TEXT, NOT_UNDERSTOOD, Outgoing};
 use super::login::is_usable_name;
-use super::pdu::{CONTINUE, FINAL, IMMEDIATE, MAX_DATA, NO_TAG, Pdu, opcode};
+use super::pdu::{CONTINUE, FINAL, MAX_DATA, NO_TAG, Pdu, opcode};
 use super::target_address::TargetAddress;
 use crate::text::quote;
 
@@ -77,10 +77,7 @@ impl Query {
                 let more = Pdu::new(opcode::TEXT_REQUEST, FINAL, TASK_TAG);
                 Ok(Step::Send(more.answering(pdu)))
             }
-            opcode::NOP_IN if pdu.transfer_tag() != NO_TAG => {
-                let pong = Pdu::new(opcode::NOP_OUT | IMMEDIATE, FINAL, NO_TAG);
-                Ok(Step::Send(pong.answering(pdu)))
-            }
+            // Like Linux, answer no ping here: SCST takes only logins and text in iSER discovery.
             opcode::NOP_IN | opcode::ASYNC_MESSAGE => Ok(Step::Wait),
             opcode::REJECT => Err(Violation(format!(
                 "it rejected SendTargets with reason {:#04x}",

@@ -9,7 +9,9 @@ use crate::proto::target_address::TargetAddress;
 
 #[test]
 fn a_pdu_is_a_header_and_limited_data() {
-    let bytes = Pdu::logout_request().with_data(b"CHAP_R".into()).to_bytes();
+    let bytes = Pdu::new(0x46, 0x80, 2)
+        .with_data(b"CHAP_R".into())
+        .to_bytes();
     assert_eq!(
         (&bytes[..2], &bytes[48..]),
         (&[0x46, 0x80][..], &b"CHAP_R"[..])
