@@ -45,7 +45,7 @@ void iscsi_object_close(struct object *object, struct call *call)
 		return;
 	}
 	iscsi->closing = call;
-	iscsi_close(iscsi->conn, "closed at this end");
+	iscsi_close_after_logout(iscsi->conn, "closed at this end");
 }
 
 struct iscsi_conn *iscsi_object_conn(struct object *object)

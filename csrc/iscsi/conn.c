@@ -3,6 +3,8 @@
 /* A stranger may hold a target's memory this long. An initiator also has a long discovery to read. */
 #define TARGET_DEADLINE (15 * SECOND)
 #define INITIATOR_DEADLINE (120 * SECOND)
+/* LIO, SCST and iserd close within milliseconds. tgt never does. */
+#define TARGET_CLOSE_PATIENCE SECOND
 
 static void tell_owner(struct iscsi_conn *conn)
 {
@@ -20,6 +22,25 @@ void iscsi_close(struct iscsi_conn *conn, const char *format, ...)
 	va_end(arguments);
 	timer_stop(&conn->deadline);
 	conn->mover->close(conn);
+}
+
+static void target_stayed_open(struct timer *timer)
+{
+	iscsi_close(container_of(timer, struct iscsi_conn, deadline), "logged out");
+}
+
+/*
+ * An RDMA Send can fail at its sender although it has arrived, if the receiver closes before the sender
+ * has seen it complete. When that Send is a Logout Response, LIO frees its command twice.
+ */
+void iscsi_close_after_logout(struct iscsi_conn *conn, const char *reason)
+{
+	if (!conn->is_iser || !conn->logout_sent || iscsi_is_closing(conn)) {
+		iscsi_close(conn, "%s", reason);
+	} else if (!timer_is_running(&conn->deadline)) {
+		conn->deadline.fire = target_stayed_open;
+		timer_start(conn->reactor, &conn->deadline, TARGET_CLOSE_PATIENCE);
+	}
 }
 
 void iscsi_conn_closed(struct iscsi_conn *conn)

@@ -74,7 +74,8 @@ struct iscsi_conn {
 	bool is_target, is_iser;
 	bool peer_wants_invalidation; /* a target's responses are to invalidate their commands' keys */
 	bool established, expanded, closed;
-	bool admitted; /* a target has sent its last login response */
+	bool admitted;    /* a target has sent its last login response */
+	bool logout_sent; /* by an initiator, which then sends nothing more */
 
 	/*
 	 * Initiator: the next CmdSN to use, the next StatSN expected, and the window's end.
@@ -86,7 +87,7 @@ struct iscsi_conn {
 	struct reason reason; /* set from the first failure on */
 	const struct iscsi_owner_ops *owner_ops;
 	void *owner;
-	struct timer deadline; /* for the whole exchange with the control plane; a session stops it */
+	struct timer deadline; /* for the exchange with the control plane, and for the close after a logout */
 	struct iscsi_pdu control_pdu;
 	struct iscsi_mailbox inbox, outbox;
 };
@@ -107,6 +108,9 @@ void iscsi_conn_free(struct iscsi_conn *conn);
 
 /* Idempotent. The session's `closed` and then the owner's `changed` follow, never inside this call. */
 void iscsi_close(struct iscsi_conn *conn, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* iscsi_close, except that an iSER target that was sent a Logout first gets a moment to close its end. */
+void iscsi_close_after_logout(struct iscsi_conn *conn, const char *reason);
 
 static inline bool iscsi_is_closing(const struct iscsi_conn *conn)
 {

@@ -40,7 +40,7 @@ static void send_ping(struct scsi_link *link)
 static void send_owed_pong(struct iscsi_pdu *pong)
 {
 	struct initiator *session = container_of(pong, struct initiator, pong);
-	if (pong->queued || !session->pong_is_owed)
+	if (pong->queued || !session->pong_is_owed || session->conn->logout_sent)
 		return;
 	session->pong_is_owed = false;
 	iscsi_pdu_start(pong, ISCSI_NOP_OUT | ISCSI_IMMEDIATE, ISCSI_FINAL, ISCSI_NO_TAG);
@@ -84,11 +84,12 @@ static void send_logout(struct scsi_link *link)
 	struct initiator *session = initiator_of(link);
 	iscsi_pdu_start(&session->logout, ISCSI_LOGOUT_REQUEST | ISCSI_IMMEDIATE, ISCSI_FINAL, LOGOUT_TAG);
 	iscsi_send(session->conn, &session->logout, NULL, 0);
+	session->conn->logout_sent = true;
 }
 
 static void close_link(struct scsi_link *link, const char *reason)
 {
-	iscsi_close(initiator_of(link)->conn, "%s", reason);
+	iscsi_close_after_logout(initiator_of(link)->conn, reason);
 }
 
 static void on_async(struct initiator *session, const struct iscsi_incoming *pdu)
@@ -134,7 +135,7 @@ static void on_received(struct iscsi_conn *conn, const struct iscsi_incoming *pd
 		on_async(session, pdu);
 		break;
 	case ISCSI_LOGOUT_RESPONSE:
-		iscsi_close(conn, "logged out");
+		iscsi_close_after_logout(conn, "logged out");
 		break;
 	case ISCSI_REJECT:
 		iscsi_close(conn, "the target rejected a PDU, with reason 0x%02x", pdu->bhs[BHS_RESPONSE]);

@@ -1,7 +1,7 @@
 /* The requests of a target's session other than commands and their data, and what it sends unasked. */
 #include "iscsi/target_session.h"
 
-/* The initiator is the one to close after a logout; closing first could cut off the answer. */
+/* On TCP the initiator is the one to close after a logout; closing first could cut off the answer. */
 #define LOGOUT_LINGER (2 * SECOND)
 #define FUNCTION_MASK 0x7f
 #define ISCSI_SNACK 0x10
@@ -194,12 +194,22 @@ static void on_linger_over(struct timer *timer)
 	iscsi_close(container_of(timer, struct iscsi_target, watchdog)->conn, "%s", TARGET_LOGGED_OUT);
 }
 
+/* iSER tells when the answer has left. iserd's initiator waits for this close, which LIO makes too. */
+static void on_iser_logout_answered(struct iscsi_pdu *pdu)
+{
+	struct target_task *task = container_of(pdu, struct target_task, pdu);
+	iscsi_close(task->session->conn, "%s", TARGET_LOGGED_OUT);
+	target_free_task(task);
+}
+
 static bool send_logout_response(struct target_task *task)
 {
 	struct iscsi_target *session = task->session;
 	if (session->abandoned)
 		return false;
 	target_answer(task, NULL, 0);
+	if (session->conn->is_iser)
+		task->pdu.sent = on_iser_logout_answered;
 	session->watchdog.fire = on_linger_over;
 	timer_start(session->conn->reactor, &session->watchdog, LOGOUT_LINGER);
 	return true;

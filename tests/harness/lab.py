@@ -25,6 +25,7 @@ AGENT = ("10.0.9.15", 22)
 SUBNETS = (2, 3)
 CONTROL_SUBNET = 9
 MOST_GUESTS = 2
+KERNEL_FAULT = r"Oops|kernel BUG|WARNING: CPU|blocked for more than"
 
 
 class Unavailable(Exception):
@@ -211,8 +212,10 @@ class Guest(Machine):
     def _reset(self, failed_cleanup, *_):
         console = self.console()
         (self.shared / "console.log").write_text(console)
-        # A warning counts too: after one at a logout on siw, LIO can lock up 15 s later, in the next test.
-        if failed_cleanup or re.search(r"Oops|kernel BUG|WARNING: CPU|blocked for more than", console):
+        fault = re.search(f".*({KERNEL_FAULT})", console)
+        # A kernel that has warned may lock up later, in the next test.
+        if failed_cleanup or fault:
             self._lab.halt()
         elif self._lab.running:
             self.run("rm -rf /dev/shm/*; dmesg -c >&2", name="dmesg")
+        assert not fault, f"the guest's kernel reported a fault:\n{console[fault.start() :][:4000]}"

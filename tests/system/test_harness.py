@@ -1,9 +1,11 @@
 """The harness's checks must be able to fail."""
 
+import contextlib
 import os
 
 import pytest
 from harness import fio, wait_until
+from harness.lab import Guest
 from harness.tgt import Tgt
 
 
@@ -38,3 +40,11 @@ def test_a_load_notices_data_that_changes_under_it(host):
     with pytest.raises(AssertionError):
         load.wait_progress()
     assert load.process.status != 0
+
+
+def test_a_warning_of_the_guests_kernel_fails_the_test(lab, guest):
+    with pytest.raises(AssertionError, match="made_up_function"), contextlib.ExitStack() as cleanup:
+        warned = Guest(lab, guest.shared, cleanup)
+        warned.run("echo '<4>WARNING: CPU: 0 PID: 1 at made_up_function' >/dev/kmsg")
+        wait_until(lambda: "made_up_function" in warned.console(), "the warning")
+    assert not lab.running
