@@ -1,10 +1,13 @@
 //! Text for people: names from users and peers made harmless, and sizes made readable.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 use std::path::Path;
 
 /// Longest stretch of foreign text that [`quote`] repeats, in characters.
 const QUOTE_LIMIT: usize = 256;
+/// Stands in a message for what may be a secret.
+pub const HIDDEN: &str = "***";
 
 /// Makes `text` safe for one line of a log or terminal.
 ///
@@ -35,13 +38,48 @@ pub fn escape_bytes(bytes: &[u8]) -> String {
     escaped
 }
 
-/// [`escape`] for a file name.
+/// [`escape`] and [`hide_secret`] for a file name.
 pub fn escape_path(path: &Path) -> String {
-    escape_bytes(path.as_os_str().as_encoded_bytes())
+    hide_secret(&escape_bytes(path.as_os_str().as_encoded_bytes())).into_owned()
 }
 
-/// Foreign text as part of a message: escaped, in double quotes, and cut short if it is long.
+/// Whether `text` is an address with a secret in one of libiscsi's forms, with or without its
+/// scheme: `user%secret@host`, `user:secret@host` or `?target_password=secret`.
+pub fn has_secret(text: &str) -> bool {
+    let after = |mark| text.split_once(mark).map_or("", |(_, rest)| rest);
+    // A secret may hold any character, but neither a user nor a scheme holds a slash.
+    let before_host = text.rsplit_once('@').map_or("", |(start, _)| start);
+    let first_part = before_host.split('/').next().unwrap_or_default();
+    first_part.contains(['%', ':'])
+        || after("://").contains('@')
+        || after("?").contains('=')
+        || text.to_ascii_lowercase().contains("password=")
+}
+
+/// What is left of `scheme://user%secret@host` when the host is forgotten, or when the shell has
+/// split the address at a space in the secret.
+fn has_secret_but_no_host(text: &str) -> bool {
+    let rest = text.split_once("://").map_or("", |(_, rest)| rest);
+    let authority = rest.split('/').next().unwrap_or_default();
+    let (host, port) = authority.split_once(':').unwrap_or((authority, ""));
+    !host.starts_with('[')
+        && (host.contains('%') || !port.bytes().all(|each| each.is_ascii_digit()))
+}
+
+/// One value from a user, cut off before any secret in it. Where a secret ends cannot be told.
+pub fn hide_secret(text: &str) -> Cow<'_, str> {
+    match text.find(['%', ':', '?', '=']) {
+        Some(mark) if has_secret(text) || has_secret_but_no_host(text) => {
+            format!("{}{HIDDEN}", &text[..=mark]).into()
+        }
+        _ => text.into(),
+    }
+}
+
+/// Foreign text as part of a message: escaped, in double quotes, and cut short if it is long or
+/// holds a secret.
 pub fn quote(text: &str) -> String {
+    let text = &*hide_secret(text);
     let (shown, cut) = match text.char_indices().nth(QUOTE_LIMIT) {
         Some((end, _)) => (&text[..end], "..."),
         None => (text, ""),
@@ -117,6 +155,33 @@ mod tests {
         assert_eq!(escape_bytes(b"a\xff\r"), r"a\xff\r");
         assert_eq!(quote("a\"b"), r#""a\"b""#);
         assert_eq!(quote(&"é".repeat(999)).chars().count(), QUOTE_LIMIT + 5);
+    }
+
+    #[test]
+    fn an_address_is_cut_off_before_its_secret() {
+        for (text, shown) in [
+            ("iscsi://u%a/b@c?d e@h/iqn.a:b/1", "iscsi:***"),
+            ("iscsi://u:12/34@h", "iscsi:***"),
+            ("iscsi://u%secret", "iscsi:***"),
+            ("iscsi://u:secret/more", "iscsi:***"),
+            ("/etc/iscsi://u%secret@h", "/etc/iscsi:***"),
+            ("u%a://b@h", "u%***"),
+            ("me@example.com:secret@h", "me@example.com:***"),
+            ("h/t/1?target_password=a@b", "h/t/1?***"),
+            ("1&Target_Password=secret", "1&Target_Password=***"),
+        ] {
+            assert_eq!(quote(text), format!("\"{shown}\""));
+            assert_eq!(escape_path(Path::new(text)), shown);
+        }
+        for harmless in [
+            "iser://h:3260/iqn.a:b%2F/1",
+            "iser://[fe80::1%eth0]:3260",
+            "/dev/zvol/pool/vm:1@12:00",
+            "me@example.com",
+            "50%",
+        ] {
+            assert_eq!(hide_secret(harmless), harmless);
+        }
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use iserd::cli::tool::{Outcome, host_identity};
 use iserd::config::{
     Chap, Credential, Export, ExportOptions, Hold, LunAddress, MAX_PATHS, MAX_SECRET_LENGTH,
-    Secret, is_chap_name, parse_iscsi_name,
+    Secret, is_chap_name, parse_iscsi_name, refuse_url_with_secret,
 };
 use iserd::state::HostIdentity;
 use iserd::text::{near_miss, quote};
@@ -99,6 +99,9 @@ impl Parameters {
     }
 
     pub fn set(&mut self, key: &str, value: &CStr) -> Outcome<()> {
+        if !key.ends_with("password") {
+            refuse_url_with_secret(&value.to_string_lossy())?;
+        }
         match key {
             "url" => self.add_path(text(value)?.parse()?),
             "user" => set_once(&mut self.user, user(value)?),

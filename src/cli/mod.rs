@@ -12,6 +12,7 @@ mod status;
 mod table;
 pub mod tool;
 mod top;
+mod usage;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -69,7 +70,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match Cli::parse().command {
+    match usage::parse::<Cli>().command {
         Command::Run(file) => run::run(&file.config),
         Command::Check(file) => check::run(&file.config),
         Command::Demo(arguments) => tool::run(demo::run(arguments)),

@@ -10,7 +10,7 @@ use std::str::FromStr;
 use super::Invalid;
 use crate::proto::login::MAX_NAME_LENGTH;
 use crate::proto::target_address::{is_host, is_host_byte};
-use crate::text::{escape_path, is_unprintable, near_miss, quote};
+use crate::text::{escape_path, has_secret, is_unprintable, near_miss, quote};
 
 /// The highest LUN number that single-level addressing can express.
 pub const MAX_LUN: u16 = 16383;
@@ -395,11 +395,19 @@ fn check_name_shape(name: &str) -> Result<(), Invalid> {
 /// libiscsi takes secrets before the host and after a question mark. This check comes before any
 /// other, because the other errors repeat parts of the address.
 fn refuse_credentials(text: &str) -> Result<(), Invalid> {
-    if text.contains(['@', '?']) {
+    if text.contains(['@', '?']) || has_secret(text) {
         return Err(Invalid::new(
             "an address may not carry credentials or options ('@' or '?')",
             "give the user and the secret as CHAP settings, where they stay out of logs",
         ));
+    }
+    Ok(())
+}
+
+/// Refuses a URL with a secret, for values of any kind: as a name, it would be taken and logged.
+pub fn refuse_url_with_secret(text: &str) -> Result<(), Invalid> {
+    if text.contains("://") && has_secret(text) {
+        return refuse_credentials(text);
     }
     Ok(())
 }

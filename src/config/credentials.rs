@@ -111,7 +111,7 @@ fn read_user(value: Value) -> Option<String> {
 }
 
 fn read_inline(value: Value) -> Option<Secret> {
-    let secret = Secret::new(value.string()?);
+    let secret = Secret::new(value.secret()?);
     warn_if_public(value, value.file());
     Some(secret)
 }

@@ -24,7 +24,7 @@ use zeroize::Zeroizing;
 
 pub use self::address::{
     Endpoint, LunAddress, MAX_LUN, NbdListen, Portal, TargetName, Transport, format_hex_id,
-    parse_hex_id, parse_iscsi_name,
+    parse_hex_id, parse_iscsi_name, refuse_url_with_secret,
 };
 pub use self::credentials::{MAX_SECRET_LENGTH, is_chap_name, read_secret_file};
 pub use self::daemon::{

@@ -12,8 +12,10 @@ use std::time::Duration;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{ConfigError, Diagnostic, Invalid, parse_duration, parse_size, remedy};
-use crate::text::{escape, format_size, near_miss, quote};
+use super::{
+    ConfigError, Diagnostic, Invalid, parse_duration, parse_size, refuse_url_with_secret, remedy,
+};
+use crate::text::{escape, format_size, has_secret, near_miss, quote};
 
 /// More errors or warnings than this help nobody, and a wrong file could hold millions.
 const MAX_DIAGNOSTICS: usize = 1000;
@@ -315,7 +317,13 @@ impl<'a> Value<'a> {
         items
     }
 
+    /// Text that messages and logs may repeat.
     pub fn string(self) -> Option<&'a str> {
+        let text = self.secret()?;
+        self.check(refuse_url_with_secret(text).map(|()| text))
+    }
+
+    pub fn secret(self) -> Option<&'a str> {
         self.value
             .as_str()
             .or_else(|| self.wrong_type("text", "put it in \"quotes\""))
@@ -385,19 +393,21 @@ impl<'a> Value<'a> {
 
     /// Makes `text`, a part of this value, an absolute path.
     pub fn resolve(self, text: &str) -> Option<PathBuf> {
-        self.check(if text.is_empty() || text.contains('\0') {
-            Err(Invalid::new(
-                "this is not a file name",
-                "write a path such as \"/srv/name\"",
-            ))
-        } else if text.starts_with("~/") {
-            Err(Invalid::new(
-                "\"~\" is not expanded here",
-                "write the folder out in full",
-            ))
-        } else {
-            Ok(self.place.reader.folder.join(text).components().collect())
-        })
+        self.check(
+            if text.is_empty() || text.contains('\0') || has_secret(text) {
+                Err(Invalid::new(
+                    "this is not a file name",
+                    "write a path such as \"/srv/name\"",
+                ))
+            } else if text.starts_with("~/") {
+                Err(Invalid::new(
+                    "\"~\" is not expanded here",
+                    "write the folder out in full",
+                ))
+            } else {
+                Ok(self.place.reader.folder.join(text).components().collect())
+            },
+        )
     }
 
     /// The config file itself.
