@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::tool::{LoginFlags, Outcome};
 use crate::config::{LunAddress, Portal, SessionOptions, TargetName};
 use crate::initiator::discovery::{Found, FoundTarget, find_targets, survey};
-use crate::initiator::{Caller, Failure, Login};
+use crate::initiator::{Caller, Disk, Failure, Login};
 use crate::proto::login::LoginError;
 use crate::text::format_size;
 
@@ -59,6 +59,29 @@ fn warn(message: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "warning: {message}");
 }
 
+/// An export checks each path's identity. That tells another server's disk apart only if it is unique.
+fn paths_of(disk: &Disk, seen_at: &LunAddress, portals: &[Portal]) -> Vec<String> {
+    let Some(ambiguity) = disk.nameplate.ambiguity() else {
+        let through = |portal: &Portal| LunAddress {
+            portal: portal.clone(),
+            ..seen_at.clone()
+        };
+        return portals
+            .iter()
+            .map(|each| through(each).to_string())
+            .collect();
+    };
+    let consequence = match portals {
+        [_] => "a swapped disk would go unnoticed",
+        _ => "the target's other portals may lead to other disks, and are left out of its paths",
+    };
+    warn(format_args!(
+        "{seen_at} {ambiguity}, so {consequence}; {}",
+        ambiguity.remedy()
+    ));
+    vec![seen_at.to_string()]
+}
+
 /// Looks through the first portal that lets us in.
 async fn luns_of(
     caller: &Arc<Caller>,
@@ -92,15 +115,11 @@ async fn luns_of(
                 Err(failure) => warn(format_args!("skipped {}: {failure}", address(portal))),
                 Ok(disk) => luns.push(Lun {
                     lun,
+                    paths: paths_of(&disk, &address(portal), &target.portals),
                     size: disk.capacity.size,
                     block_size: disk.capacity.block_size,
                     read_only: disk.mode.write_protected,
                     identity: disk.nameplate.identity.map(|identity| identity.text),
-                    paths: target
-                        .portals
-                        .iter()
-                        .map(|each| address(each).to_string())
-                        .collect(),
                 }),
             }
         }

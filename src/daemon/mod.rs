@@ -17,7 +17,7 @@ use self::observer::Observer;
 use self::targets::Targets;
 use crate::config::{self, Config, Endpoint, format_hex_id};
 use crate::engine::Engine;
-use crate::initiator::{self, Caller, Ledger};
+use crate::initiator::{self, Caller};
 use crate::state::{StateDir, StateError};
 use crate::{attach, export, metrics, target};
 
@@ -61,7 +61,6 @@ impl Daemon {
     pub async fn start(config: &Config) -> Result<Self, Error> {
         let state = StateDir::open(&config.state_dir)?;
         let identity = state.identity(&config.initiator)?;
-        let ledger = Ledger::open(&state)?;
         if config.has_exports() {
             info!(
                 "initiator name {}, SRP port ID {}",
@@ -76,7 +75,7 @@ impl Daemon {
             identity,
             is_tool: false,
         };
-        let initiator = initiator::Service::new(caller, config.initiator.buffer, ledger);
+        let initiator = initiator::Service::with_state(caller, config.initiator.buffer, &state)?;
         let mut daemon = Self {
             nbd: export::Server::new(initiator.clone()),
             devices: attach::Service::new(initiator.clone(), owner),

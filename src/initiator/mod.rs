@@ -14,6 +14,7 @@ mod fence;
 mod iscsi;
 mod ledger;
 mod limits;
+mod naming;
 mod path;
 mod probe;
 mod remote;
@@ -33,6 +34,7 @@ use tracing::error;
 
 pub use self::error::Failure;
 pub use self::ledger::Ledger;
+use self::naming::Names;
 pub use self::probe::Disk;
 use self::remote::Context;
 use self::roster::Roster;
@@ -40,6 +42,7 @@ pub use self::scout::Progress;
 pub use self::transport::{Caller, Login};
 pub use self::view::{Device, Export, ExportState, PathState, PathView, View};
 use crate::config;
+use crate::state::{StateDir, StateError};
 use crate::text::escape;
 
 const LOGOUT_PATIENCE: Duration = Duration::from_secs(5);
@@ -65,6 +68,13 @@ impl Service {
             roster: Roster::new(context.clone()),
             context,
         }
+    }
+
+    /// A daemon's, which goes on from what earlier ones left in the state folder.
+    pub fn with_state(caller: Caller, buffer: u64, state: &StateDir) -> Result<Self, StateError> {
+        let service = Self::new(caller, buffer, Ledger::open(state)?);
+        lock(&service.roster).names = Names::load(state)?;
+        Ok(service)
     }
 
     /// Why these exports cannot follow on from the running ones.

@@ -38,6 +38,11 @@ impl Nameplate {
             .map_or_else(place, |identity| identity.text.clone())
     }
 
+    pub fn unique_identity(self) -> Result<String, Ambiguity> {
+        let identity = self.identity.ok_or(Ambiguity::Absent)?;
+        identity.ambiguity.map_or(Ok(identity.text), Err)
+    }
+
     /// Why another disk may have the same identity.
     pub fn ambiguity(&self) -> Option<Ambiguity> {
         let identity = self.identity.as_ref();

@@ -1,6 +1,6 @@
 //! The tasks behind `[[discover]]`: they keep learning what a portal offers.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,11 +8,15 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+use super::Failure;
 use super::backoff::Backoff;
 use super::discovery::{FoundTarget, disks_among, find_targets};
-use super::session::Session;
+use super::naming::UniqueIdentity;
+use super::probe::Prober;
+use super::session::{Session, Up};
 use super::transport::Caller;
 use crate::config::Discover;
+use crate::proto::scsi::Ambiguity;
 
 /// Nothing announces a new target, and an idle session may not hear of a new LUN.
 const INTERVAL: Duration = Duration::from_secs(60);
@@ -61,15 +65,40 @@ pub async fn watch_portal(
     }
 }
 
-/// Reports the numbers of a session's disks whenever they may have changed.
-pub async fn watch_luns(session: Arc<Session>, report: impl Fn(BTreeSet<u16>)) {
+/// The disks of a session, by number.
+pub type Luns = BTreeMap<u16, UniqueIdentity>;
+
+/// A disk whose identity cannot be read keeps the one that is `known`, or else counts as having none.
+async fn scan(up: &Up, known: &Luns) -> Result<Luns, Failure> {
+    let mut luns = Luns::new();
+    for (number, lun) in disks_among(&up.link, up.luns.as_deref()).await? {
+        let mut prober = Prober::new(&up.link, lun);
+        let identity = match prober.nameplate().await {
+            Ok(nameplate) => nameplate.unique_identity(),
+            Err(_) => {
+                // If this fails too, the fault is the session's and not the LUN's.
+                prober.inquiry().await?;
+                known
+                    .get(&number)
+                    .cloned()
+                    .unwrap_or(Err(Ambiguity::Absent))
+            }
+        };
+        luns.insert(number, identity);
+    }
+    Ok(luns)
+}
+
+/// Reports a session's disks whenever they may have changed.
+pub async fn watch_luns(session: Arc<Session>, mut known: Luns, report: impl Fn(Luns)) {
     let mut state = session.state.clone();
     loop {
         let up = state.borrow_and_update().up.clone();
         if let Some(up) = up
-            && let Ok(disks) = disks_among(&up.link, up.luns.as_deref()).await
+            && let Ok(luns) = scan(&up, &known).await
         {
-            report(disks.into_iter().map(|(number, _)| number).collect());
+            known = luns;
+            report(known.clone());
         }
         match timeout(INTERVAL, state.changed()).await {
             Ok(Ok(())) => {}

@@ -120,6 +120,9 @@ class Daemon:
     def status(self):
         return json.loads(self.command("status", "--json", check=False).out)
 
+    def is_healthy(self):
+        return self.status()["healthy"]
+
     def reload(self, *sections, check=True):
         self.configure(*sections)
         return self.command("reload", check=check)

@@ -72,7 +72,7 @@ class Proxy:
         self.address = address or host.address
         self.port = free_port()
         self.links = []
-        self._upstream = (peer.address, peer.port)
+        self.upstream = peer  # for new connections
         self._flowing = threading.Event()
         self._flowing.set()
         self._listener = None
@@ -122,7 +122,7 @@ class Proxy:
             except OSError:
                 return
             try:
-                server = socket.create_connection(self._upstream, timeout=10)
+                server = socket.create_connection((self.upstream.address, self.upstream.port), timeout=10)
             except OSError:
                 client.close()
                 continue
@@ -178,13 +178,14 @@ class Pdu:
     def has_status(self):
         return self.opcode == Pdu.RESPONSE or (self.opcode == Pdu.DATA_IN and bool(self.header[1] & 1))
 
-    def as_status(self, status, sense=None):
+    def as_status(self, status, sense=None, deferred=False):
         """A SCSI Response in place of this PDU. `sense` is a key, a code and a qualifier."""
         header = bytes([Pdu.RESPONSE, 0x80, 0, status]) + bytes(12) + self.header[16:20] + bytes(4)
         data = b""
         if sense:
             key, code, qualifier = sense
-            data = bytes([0, 18, 0x70, 0, key, 0, 0, 0, 0, 10, 0, 0, 0, 0, code, qualifier, 0, 0, 0, 0])
+            form = 0x71 if deferred else 0x70
+            data = bytes([0, 18, form, 0, key, 0, 0, 0, 0, 10, 0, 0, 0, 0, code, qualifier, 0, 0, 0, 0])
         return Pdu(header + self.header[24:36] + bytes(12), data)
 
     @property

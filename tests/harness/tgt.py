@@ -12,6 +12,7 @@ class Tgt(Peer):
         super().__init__(machine, scheme, address)
         self._environment = f"export TGT_IPC_SOCKET={machine.scratch / machine.unique('tgt')}\n"
         self._tcp_port = self.port
+        self.default_identities = False  # those are the same on every tgt
         if scheme == "iser":
             self.port = 3260  # tgt 1.0.85 refuses its own option for another port
             self._tcp_port = free_port()
@@ -59,11 +60,9 @@ class Tgt(Peer):
         for lun, disk in target.luns.items():
             unit = ("-m", "logicalunit", "-t", tid, "-l", lun)
             script += self._tgtadm(*unit, "-o", "new", "-b", disk.path, "--blocksize", disk.block_size)
-            # The NAA identifier is derived from scsi_id, which by default is the same on every tgt.
-            settings = (
-                f"scsi_id={disk.path.name},scsi_sn={disk.path.name},"
-                f"thin_provisioning={disk.thin:d},readonly={disk.read_only:d}"
-            )
+            settings = f"thin_provisioning={disk.thin:d},readonly={disk.read_only:d}"
+            if not self.default_identities:
+                settings += f",scsi_id={disk.path.name},scsi_sn={disk.path.name}"
             script += self._tgtadm(*unit, "-o", "update", "-P", settings)
         for key, value in target.parameters.items():
             script += self._tgtadm("-m", "target", "-o", "update", "-t", tid, "-n", key, "-v", value)

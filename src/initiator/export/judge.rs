@@ -13,7 +13,7 @@ use crate::proto::scsi::AccessState;
 use crate::text::format_size;
 
 /// At first, how long a path waits for those listed before it, so that the first names the disk.
-pub(super) const HEAD_START: Duration = Duration::from_secs(1);
+pub const HEAD_START: Duration = Duration::from_secs(1);
 
 impl Owner {
     /// The identity and disk of the first path that may name the export's.

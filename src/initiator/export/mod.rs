@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{error, info, warn};
 
 use self::doubts::UsedLink;
-use self::judge::HEAD_START;
+pub use self::judge::HEAD_START;
 use super::doubt::Doubt;
 use super::ledger::Entry;
 use super::limits::{can_trim, volume_args};

@@ -1,0 +1,270 @@
+//! Which discovered portals lead to one disk, and which export name each disk has.
+//!
+//! Several servers can have one target name, and with default settings one identity too. So portals are
+//! joined only on an identity that is unique. A name stays with its disk, also over a restart at which
+//! only another server answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+use tracing::warn;
+
+use crate::config::Portal;
+use crate::proto::scsi::Ambiguity;
+use crate::state::{Record, StateDir, StateError};
+
+const DISCOVERY: Record = Record {
+    folder: "discovery",
+    version: 1,
+};
+const NAMES: &str = "names";
+const SAVE_RETRY: Duration = Duration::from_secs(10);
+
+/// A LUN's identity if no other disk can have it, or else why one can.
+pub type UniqueIdentity = Result<String, Ambiguity>;
+
+/// One LUN of one target, as a portal shows it.
+pub struct Shown<'a> {
+    pub portal: &'a Portal,
+    /// The portal of the `[[discover]]` section that listed this one.
+    pub section: &'a Portal,
+    pub identity: &'a UniqueIdentity,
+}
+
+/// The portals that are known to lead to one disk, in order of preference.
+pub struct Disk<'a> {
+    pub portals: Vec<&'a Portal>,
+    pub section: &'a Portal,
+    pub identity: &'a UniqueIdentity,
+}
+
+pub fn group<'a>(shown: impl Iterator<Item = Shown<'a>>) -> Vec<Disk<'a>> {
+    let mut disks: Vec<Disk> = Vec::new();
+    for each in shown {
+        let is_same = |disk: &&mut Disk| each.identity.is_ok() && disk.identity == each.identity;
+        match disks.iter_mut().find(is_same) {
+            Some(disk) => disk.portals.push(each.portal),
+            None => disks.push(Disk {
+                portals: vec![each.portal],
+                section: each.section,
+                identity: each.identity,
+            }),
+        }
+    }
+    disks
+}
+
+/// The disk that a name was last given to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    /// Only one that is unique.
+    identity: Option<String>,
+    pub portals: Vec<String>,
+    pub section: String,
+}
+
+impl Holder {
+    fn of(disk: &Disk) -> Self {
+        Self {
+            identity: disk.identity.clone().ok(),
+            portals: disk.portals.iter().map(ToString::to_string).collect(),
+            section: disk.section.to_string(),
+        }
+    }
+
+    fn has_identity_of(&self, other: &Self) -> bool {
+        self.identity.is_some() && self.identity == other.identity
+    }
+
+    fn shares_portal_with(&self, other: &Self) -> bool {
+        self.portals.iter().any(|each| other.portals.contains(each))
+    }
+}
+
+type Holders = BTreeMap<String, Holder>;
+
+#[derive(Default)]
+pub struct Names(watch::Sender<Holders>);
+
+impl Names {
+    /// The names that earlier daemons gave. Changes are saved in the background.
+    pub fn load(state: &StateDir) -> Result<Self, StateError> {
+        let names = watch::Sender::new(state.read(DISCOVERY, NAMES)?.unwrap_or_default());
+        tokio::spawn(keep_saved(state.clone(), names.subscribe()));
+        Ok(Self(names))
+    }
+
+    /// Names the disks that one target name and LUN number lead to. `plain` is `TARGET/LUN`.
+    ///
+    /// `may_return` says whether a name must be kept for a disk that is not among these. A disk gets
+    /// no name yet if it would be `plain`, and `must_wait` says that another may have the better claim.
+    pub fn assign(
+        &self,
+        plain: &str,
+        disks: &[Disk],
+        may_return: impl Fn(&str, &Holder) -> bool,
+        must_wait: impl Fn(&Disk) -> bool,
+    ) -> Vec<Option<String>> {
+        let found = Vec::from_iter(disks.iter().map(Holder::of));
+        let mut names: Vec<Option<String>> = vec![None; disks.len()];
+        self.0.send_if_modified(|holders| {
+            let qualified = holders.range(format!("{plain}@")..format!("{plain}A"));
+            for (name, holder) in holders.get_key_value(plain).into_iter().chain(qualified) {
+                // A disk that has taken another's place behind a portal takes its name too.
+                let index = [Holder::has_identity_of, Holder::shares_portal_with]
+                    .into_iter()
+                    .find_map(|is_heir| {
+                        (0..disks.len())
+                            .find(|&at| names[at].is_none() && is_heir(holder, &found[at]))
+                    });
+                if let Some(index) = index {
+                    names[index] = Some(name.clone());
+                }
+            }
+            for (index, disk) in disks.iter().enumerate() {
+                let is_free = |name: &String| {
+                    !names.iter().flatten().any(|given| given == name)
+                        && holders.get(name).is_none_or(|old| !may_return(name, old))
+                };
+                if names[index].is_none() {
+                    let name = candidates(plain, disk.portals[0]).find(is_free);
+                    names[index] = name.filter(|name| name != plain || !must_wait(disk));
+                }
+            }
+            let mut is_changed = false;
+            for (name, holder) in names.iter().zip(found) {
+                if let Some(name) = name
+                    .as_ref()
+                    .filter(|name| holders.get(*name) != Some(&holder))
+                {
+                    holders.insert(name.clone(), holder);
+                    is_changed = true;
+                }
+            }
+            is_changed
+        });
+        names
+    }
+
+    /// A portal can list new targets without end, so past `most` names those not in use are forgotten.
+    pub fn limit(&self, most: usize, in_use: &BTreeSet<String>) {
+        self.0.send_if_modified(|holders| {
+            let is_over = holders.len() > most;
+            if is_over {
+                holders.retain(|name, _| in_use.contains(name));
+            }
+            is_over
+        });
+    }
+}
+
+fn candidates(plain: &str, portal: &Portal) -> impl Iterator<Item = String> {
+    let url = portal.to_string();
+    let address = url.rsplit('/').next().unwrap_or_default();
+    let qualified = format!("{plain}@{address}");
+    let first = [plain.to_owned(), qualified.clone()];
+    first
+        .into_iter()
+        .chain((2..).map(move |number| format!("{qualified}-{number}")))
+}
+
+async fn keep_saved(state: StateDir, mut names: watch::Receiver<Holders>) {
+    let mut has_warned = false;
+    while names.changed().await.is_ok() {
+        let (state, holders) = (state.clone(), names.borrow_and_update().clone());
+        match spawn_blocking(move || state.write(DISCOVERY, NAMES, &holders)).await {
+            Ok(Err(cause)) => {
+                if !std::mem::replace(&mut has_warned, true) {
+                    warn!("the names of discovered exports may change at a restart: {cause}");
+                }
+                sleep(SAVE_RETRY).await;
+                names.mark_changed();
+            }
+            _ => has_warned = false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each disk is a port and an identity, where "" is tgt's default. Returns each export's ports.
+    fn assign(names: &Names, shown: &[(u16, &str)], may_return: bool) -> Vec<(String, Vec<u16>)> {
+        let parse = |&(port, identity): &(u16, &str)| -> (Portal, UniqueIdentity) {
+            let unique = (!identity.is_empty()).then(|| identity.to_owned());
+            let portal = format!("iscsi://host:{port}").parse().unwrap();
+            (portal, unique.ok_or(Ambiguity::Tgt))
+        };
+        let shown = Vec::from_iter(shown.iter().map(parse));
+        let disks = group(shown.iter().map(|(portal, identity)| Shown {
+            portal,
+            section: portal,
+            identity,
+        }));
+        let given = names.assign("t/1", &disks, |_, _| may_return, |_| false);
+        let ports = |disk: &Disk| disk.portals.iter().map(|portal| portal.port).collect();
+        given
+            .into_iter()
+            .flatten()
+            .zip(disks.iter().map(ports))
+            .collect()
+    }
+
+    fn exports(expected: &[(&str, &[u16])]) -> Vec<(String, Vec<u16>)> {
+        let own = |(name, ports): &(&str, &[u16])| ((*name).to_owned(), ports.to_vec());
+        expected.iter().map(own).collect()
+    }
+
+    #[test]
+    fn only_a_unique_identity_joins_portals() {
+        let shown = [(1, "a"), (2, ""), (3, "a"), (4, ""), (5, "b")];
+        assert_eq!(
+            assign(&Names::default(), &shown, true),
+            exports(&[
+                ("t/1", &[1, 3]),
+                ("t/1@host:2", &[2]),
+                ("t/1@host:4", &[4]),
+                ("t/1@host:5", &[5]),
+            ])
+        );
+    }
+
+    #[test]
+    fn a_name_stays_with_its_disk_whichever_answers() {
+        for (first, second) in [("", ""), ("a", "b")] {
+            let names = Names::default();
+            assign(&names, &[(1, first)], true);
+            let apart = exports(&[("t/1@host:2", &[2])]);
+            assert_eq!(assign(&names, &[(2, second)], true), apart);
+            assert_eq!(assign(&names, &[(2, second)], false), apart);
+            assert_eq!(
+                assign(&names, &[(2, second), (1, first)], true),
+                exports(&[("t/1@host:2", &[2]), ("t/1", &[1])])
+            );
+            assert_eq!(assign(&names, &[(3, "")], false), exports(&[("t/1", &[3])]));
+        }
+    }
+
+    #[test]
+    fn a_name_follows_a_unique_identity_and_passes_to_a_replacement() {
+        let names = Names::default();
+        assign(&names, &[(1, "a")], true);
+        assert_eq!(
+            assign(&names, &[(2, "a"), (3, "a")], true),
+            exports(&[("t/1", &[2, 3])])
+        );
+        assert_eq!(
+            assign(&names, &[(2, "b"), (3, "a")], true),
+            exports(&[("t/1@host:2", &[2]), ("t/1", &[3])])
+        );
+        assert_eq!(
+            assign(&names, &[(2, "b"), (3, "b")], true),
+            exports(&[("t/1", &[2, 3])])
+        );
+    }
+}

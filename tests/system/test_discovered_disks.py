@@ -1,0 +1,116 @@
+"""Discovery joins only portals that lead to one disk, and a name stays with its disk."""
+
+import tomllib
+
+import nbd
+import pytest
+from harness import INITIATOR, TARGET, MiB, pattern, wait_until
+from harness.daemon import Daemon, iserd, table
+from harness.proxy import IscsiProxy, Pdu, Proxy
+from harness.tgt import Tgt
+
+PLAIN = f"{TARGET}/1"
+
+
+def two_servers(host, default_identities):
+    """They have one target name and one size, and each disk starts with its own pattern."""
+    servers = [Tgt(host), Tgt(host)]
+    for seed, server in enumerate(servers):
+        server.default_identities = default_identities
+        server.add(size=MiB).path.write_bytes(pattern(512, seed))
+        server.start()
+    return servers
+
+
+def section(server, via=None):
+    return table("[[discover]]", portal=server.portal(via), hold="0s")
+
+
+def apart(server):
+    return f"{PLAIN}@{server.address}:{server.port}"
+
+
+def paths_of(daemon):
+    return {each["name"]: [path["url"] for path in each["paths"]] for each in daemon.status()["exports"]}
+
+
+def lister(host, server, *others):
+    """A portal of `server` whose discovery names those others too."""
+
+    def rewrite(pdu):
+        if pdu.opcode == Pdu.TEXT_REPLY:
+            addresses = "".join(f"TargetAddress={each.address}:{each.port},1\0" for each in (proxy, *others))
+            pdu.data = f"TargetName={TARGET}\0{addresses}".encode()
+
+    proxy = IscsiProxy(host, server, rewrite)
+    return proxy
+
+
+@pytest.mark.parametrize("default_identities", [True, False])
+@pytest.mark.parametrize("listed_by", ["two sections", "one answer"])
+def test_two_servers_with_one_target_name_stay_apart(host, default_identities, listed_by):
+    first, second = two_servers(host, default_identities)
+    if listed_by == "two sections":
+        daemon = Daemon(host, section(first), section(second))
+    else:
+        daemon = Daemon(host, section(first, lister(host, first, second)))
+    handles = [daemon.connect(PLAIN), daemon.connect(apart(second))]
+    assert [handle.pread(512, 0) for handle in handles] == [pattern(512, 0), pattern(512, 1)]
+    why = "tgt's default" if default_identities else "another disk"
+    assert len(daemon.lines(f"WARN.*apart from.*{why}")) == 1
+    assert [len(paths) for paths in paths_of(daemon).values()] == [1, 1]
+
+    first.stop()
+    with pytest.raises(nbd.Error):
+        handles[0].pread(512, 0)
+    assert handles[1].pread(512, 0) == pattern(512, 1)
+
+
+@pytest.mark.parametrize("default_identities", [True, False])
+def test_a_name_does_not_pass_to_another_server_at_a_restart_or_a_reload(host, default_identities):
+    first, second = two_servers(host, default_identities)
+    daemon = Daemon(host, section(first))
+    daemon.wait_up(PLAIN)
+    assert daemon.stop() == 0
+    first.stop()
+    daemon.configure(section(second), section(first))
+    daemon.start()
+    handle = daemon.connect(apart(second))
+    assert list(paths_of(daemon)) == [apart(second)]
+
+    first.start()
+    wait_until(lambda: PLAIN in paths_of(daemon) and daemon.is_healthy(), "the first server's export")
+    assert daemon.connect(PLAIN).pread(512, 0) == pattern(512, 0)
+    daemon.reload(section(second))
+    assert list(paths_of(daemon)) == [apart(second)]
+    assert handle.pread(512, 0) == pattern(512, 1)
+
+
+def test_two_sections_that_lead_to_one_disk_make_one_export(host, tgt):
+    proxies = [lister(host, tgt.start()), lister(host, tgt)]
+    daemon = Daemon(host, *(section(tgt, proxy) for proxy in proxies))
+    expected = {PLAIN: [tgt.url(via=proxy) for proxy in proxies]}
+    wait_until(lambda: paths_of(daemon) == expected and daemon.is_healthy(), "both paths")
+    assert daemon.stop() == 0
+    proxies[0].down()
+    daemon.start()
+    daemon.connect(PLAIN).pwrite(pattern(512), 0)
+
+
+def test_a_listed_portal_that_is_down_is_shown_as_a_path(host, tgt):
+    dead = Proxy(host, tgt.start())
+    dead.down()
+    asked = lister(host, tgt, dead)
+    daemon = Daemon(host, section(tgt, asked))
+    daemon.wait_up(PLAIN)
+    assert paths_of(daemon) == {PLAIN: [tgt.url(via=asked), tgt.url(via=dead)]}
+
+
+@pytest.mark.parametrize(("default_identities", "paths"), [(True, 1), (False, 2)])
+def test_a_printed_config_joins_paths_only_on_a_unique_identity(host, default_identities, paths):
+    first, second = two_servers(host, default_identities)
+    portal = first.portal(lister(host, first, second))
+    done = iserd(host, "discover", portal, "--toml", "--initiator-name", INITIATOR)
+    (export,) = tomllib.loads(done.out)["export"]
+    assert len(export["paths"]) == paths and export["identity"]
+    assert bool(done.lines("tgt's default.*scsi_id")) == default_identities
