@@ -204,7 +204,9 @@ void op_disk_lun_simulate(struct call *call)
 		return;
 	sim_store_behave(store, &(struct sim_behaviour){.seed = args->seed,
 							.max_delay = args->max_delay,
+							.write_delay = args->write_delay,
 							.stalled = args->stalled});
+	disk_lun_order_inquiries(lun_of(call->object)->lun, args->orders_inquiries);
 	call_reply(call, NULL, 0);
 }
 

@@ -93,6 +93,8 @@ static void submit(struct store *store, struct store_request *request)
 	if (request->block.op == BLOCK_FLUSH && !sim->behaviour.flush_error)
 		copy_dirty(sim, &sim->stable, &sim->cached, 0, store->size);
 	request->time = store->reactor->now + random_below(&sim->random, sim->behaviour.max_delay);
+	if (block_op_modifies(request->block.op))
+		request->time += sim->behaviour.write_delay;
 	struct list_node *before = sim->pending.head.prev;
 	while (before != &sim->pending.head &&
 	       container_of(before, struct store_request, node)->time > request->time)

@@ -7,8 +7,9 @@
 
 struct sim_behaviour {
 	uint64_t seed;
-	uint64_t max_delay; /* each request takes a seeded time up to this, so they finish out of order */
-	bool stalled;       /* requests wait, and take effect only once this is cleared */
+	uint64_t max_delay;   /* each request takes a seeded time up to this, so they finish out of order */
+	uint64_t write_delay; /* and each write this much more */
+	bool stalled;         /* requests wait, and take effect only once this is cleared */
 	int write_error, flush_error; /* errno values that each such request fails with, or 0 */
 };
 

@@ -4,12 +4,11 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::call::plain;
-use super::{Error, Handle, Reactor, nanoseconds, sys};
+use super::{Error, Handle, Reactor, sys};
 
 plain!(
     sys::iserd_lun_args,
@@ -142,21 +141,10 @@ impl DiskLun {
         call.args(&u32::from(succeeded)).post();
     }
 
-    /// Makes each request to a simulated store take a seeded time of up to `max_delay`. While it
-    /// is `stalled`, none takes effect.
-    pub async fn simulate(
-        &self,
-        seed: u64,
-        max_delay: Duration,
-        stalled: bool,
-    ) -> Result<(), Error> {
-        let args = sys::iserd_simulate_args {
-            seed,
-            max_delay: nanoseconds(max_delay),
-            stalled: stalled.into(),
-        };
+    /// Sets how a LUN on a simulated store behaves.
+    pub async fn simulate(&self, behaviour: &sys::iserd_simulate_args) -> Result<(), Error> {
         let call = self.0.call(sys::ISERD_OP_DISK_LUN_SIMULATE);
-        call.args(&args).send().await.map(drop)
+        call.args(behaviour).send().await.map(drop)
     }
 
     /// Makes a simulated store lose its unflushed writes. Sessions are not told.

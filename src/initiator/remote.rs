@@ -1,10 +1,10 @@
 //! A remote target: the sessions and volumes that share one reactor and one arena.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::{OnceCell, OwnedMutexGuard, watch};
 
 use super::doubt::Doubts;
 use super::session::Session;
@@ -26,7 +26,7 @@ pub struct Context {
     /// Exports that have been removed. Each channel closes once its export can no longer write.
     pub retiring: Mutex<Vec<watch::Receiver<View>>>,
     is_stopping: AtomicBool,
-    names: Mutex<BTreeSet<SessionName>>,
+    names: Mutex<BTreeMap<SessionName, Holders>>,
     /// Each session that has not finished logging out holds a receiver.
     pub sessions_alive: watch::Sender<()>,
 }
@@ -55,24 +55,49 @@ impl Context {
     }
 }
 
-/// The sole right to one session ID, so that no two sessions of ours evict each other.
+/// The sessions that have one session ID.
+#[derive(Default)]
+struct Holders {
+    /// Dead once the latest of them is only logging out.
+    is_wanted: Weak<()>,
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// The right to one session ID, so that no two sessions of ours evict each other.
 pub struct Ticket {
     context: Arc<Context>,
     name: SessionName,
+    turn: Arc<tokio::sync::Mutex<()>>,
     _alive: watch::Receiver<()>,
 }
 
 impl Ticket {
-    fn issue(context: &Arc<Context>, portal: &Portal, target: &TargetName) -> Self {
+    /// A path that is removed and added again gets its old ID, even while the old session is still
+    /// logging out: fences and reservations depend on that. The ID is taken while `is_wanted` lives.
+    pub fn issue(
+        context: &Arc<Context>,
+        portal: &Portal,
+        target: &TargetName,
+        is_wanted: &Arc<()>,
+    ) -> Self {
+        let mut names = lock(&context.names);
         let mut name = (portal.clone(), target.to_string(), 0);
-        while !lock(&context.names).insert(name.clone()) {
+        while (names.get(&name)).is_some_and(|holders| holders.is_wanted.strong_count() > 0) {
             name.2 += 1;
         }
+        let holders = names.entry(name.clone()).or_default();
+        holders.is_wanted = Arc::downgrade(is_wanted);
         Self {
             context: context.clone(),
             name,
+            turn: holders.turn.clone(),
             _alive: context.sessions_alive.subscribe(),
         }
+    }
+
+    /// Waits for earlier sessions with this ID to end. Drop the guard before the ticket.
+    pub async fn take_turn(&self) -> OwnedMutexGuard<()> {
+        self.turn.clone().lock_owned().await
     }
 
     pub fn portal(&self) -> &Portal {
@@ -86,7 +111,10 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        lock(&self.context.names).remove(&self.name);
+        // One reference is the table's, and any third is a later ticket's.
+        if Arc::strong_count(&self.turn) == 2 {
+            lock(&self.context.names).remove(&self.name);
+        }
     }
 }
 
@@ -146,8 +174,7 @@ impl Remote {
             spare.retune(options.clone());
             return spare.clone();
         }
-        let ticket = Ticket::issue(&self.context, portal, target);
-        let session = Session::start(self.clone(), ticket, target.clone(), options.clone());
+        let session = Session::start(self.clone(), portal, target.clone(), options.clone());
         lock(&self.sessions).push(Arc::downgrade(&session));
         session
     }

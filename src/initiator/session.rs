@@ -60,15 +60,18 @@ pub struct Session {
     link_users: watch::Sender<()>,
     options: watch::Sender<SessionOptions>,
     relist: Arc<Notify>,
+    _is_wanted: Arc<()>,
 }
 
 impl Session {
     pub(super) fn start(
         remote: Arc<Remote>,
-        ticket: Ticket,
+        portal: &Portal,
         target: TargetName,
         options: SessionOptions,
     ) -> Arc<Self> {
+        let is_wanted = Arc::new(());
+        let ticket = Ticket::issue(&remote.context, portal, &target, &is_wanted);
         let (state, watched) = watch::channel(State::default());
         let session = Arc::new(Self {
             portal: ticket.portal().clone(),
@@ -79,6 +82,7 @@ impl Session {
             link_users: watch::Sender::default(),
             options: watch::Sender::new(options.clone()),
             relist: Arc::default(),
+            _is_wanted: is_wanted,
         });
         let caller = remote.caller().clone();
         let runner = Runner {
@@ -166,6 +170,7 @@ pub(super) async fn log_out(link: &Link) {
 
 impl Runner {
     async fn run(mut self) {
+        let _turn = self.ticket.take_turn().await;
         let mut owner = self.options.clone();
         tokio::select! {
             biased;

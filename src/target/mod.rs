@@ -100,6 +100,15 @@ enum Opening {
 }
 
 impl Service {
+    /// For the simulation: answers a login while the session that it replaces may still be writing.
+    pub fn end_sessions_late(&self) {
+        assert!(
+            self.engine.is_simulated(),
+            "real initiators rely on the wait"
+        );
+        self.registry.end_sessions_late();
+    }
+
     /// Without a state folder nothing outlasts the service.
     pub fn new(engine: Engine, state: Option<StateDir>) -> Self {
         Self {

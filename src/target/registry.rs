@@ -157,6 +157,7 @@ struct Tables {
     /// By target and in order of arrival. A session that is draining outlives even its target.
     sessions: BTreeMap<(String, u64), Session>,
     last_id: u64,
+    ends_sessions_late: bool,
 }
 
 fn of_target(name: &str) -> std::ops::RangeInclusive<(String, u64)> {
@@ -174,6 +175,10 @@ pub struct Registry(Arc<Mutex<Tables>>);
 impl Registry {
     fn tables(&self) -> MutexGuard<'_, Tables> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn end_sessions_late(&self) {
+        self.tables().ends_sessions_late = true;
     }
 
     /// Adds or changes a target, and holds its sessions to the new terms.
@@ -347,6 +352,10 @@ impl Seat {
 
     /// The login must not be answered before this returns.
     pub async fn wait_for_predecessors(&self) {
+        if self.registry.tables().ends_sessions_late {
+            // Virtual time moves only once they have been told to close.
+            return tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
         Departures(self.predecessors.clone()).wait().await;
     }
 

@@ -86,6 +86,8 @@ fn every_seed_keeps_the_guarantees() {
         ("replayed writes", total(|outcome| outcome.replayed_writes)),
         ("crashes", total(|outcome| outcome.crashes)),
         ("swaps", total(|outcome| outcome.swaps)),
+        ("stuck writes", total(|outcome| outcome.stuck_writes)),
+        ("reloads", total(|outcome| outcome.reloads)),
     ];
     println!("seeds {seeds:?}: {totals:?}");
     for (name, total) in totals {

@@ -35,6 +35,8 @@ pub struct Outcome {
     pub replayed_writes: u64,
     pub crashes: u64,
     pub swaps: u64,
+    pub stuck_writes: u64,
+    pub reloads: u64,
     trace: u64,
 }
 
@@ -53,6 +55,7 @@ pub fn run(seed: u64) -> Result<Outcome, String> {
 
 async fn weather_storm(
     world: &mut World,
+    user: &mut Host,
     workload: &Rc<Workload>,
     dice: &mut Dice,
 ) -> Result<Outcome, Failure> {
@@ -68,12 +71,14 @@ async fn weather_storm(
         }
         Ok(())
     };
-    let mut storm = Storm::new(world, dice.fork());
+    let mut storm = Storm::new(world, user, dice.fork());
     let scan = workload.scan(until + LONGEST_OUTAGE);
     tokio::try_join!(biased; storm.rage(workload, until), finished, scan)?;
     Ok(Outcome {
         crashes: storm.crashes,
         swaps: storm.swaps,
+        stuck_writes: storm.stuck_writes,
+        reloads: storm.reloads,
         ..Outcome::default()
     })
 }
@@ -128,10 +133,10 @@ async fn check_impostor(world: &World) -> Result<(), Failure> {
 async fn play(seed: u64) -> Result<Outcome, Failure> {
     let dice = &mut Dice::new(seed);
     let mut world = World::start(Scenario::of(seed)).await?;
-    let user = world.start_user().await?;
+    let mut user = world.start_user().await?;
     let workload = Rc::new(Workload::new(user.device.volume.clone(), &world.scenario));
 
-    let storm = weather_storm(&mut world, &workload, dice).await;
+    let storm = weather_storm(&mut world, &mut user, &workload, dice).await;
     check_impostor(&world).await?;
     let storm = storm?;
     enjoy_calm(&user, &workload, dice).await?;

@@ -33,6 +33,10 @@ pub struct Scenario {
     pub swaps: bool,
     /// Otherwise the initiator is cut off, with whatever it has not flushed.
     pub ends_cleanly: bool,
+    /// Like SCST, the target answers a login before the session that it replaces has stopped writing.
+    pub ends_sessions_late: bool,
+    /// Paths, or the whole export, are removed and added again.
+    pub reloads: bool,
 }
 
 impl Scenario {
@@ -72,6 +76,8 @@ impl Scenario {
             fault_rate: dice.pick(&[0, 500, 2_000, 6_000]),
             swaps: dice.one_in(5),
             ends_cleanly: dice.one_in(2),
+            ends_sessions_late: dice.one_in(3),
+            reloads: dice.one_in(4),
         }
     }
 

@@ -19,7 +19,7 @@ const REQUESTS: u32 = 300;
 const MEAN_BURST: u32 = 6;
 
 pub struct Workload {
-    volume: Arc<Volume>,
+    pub volume: RefCell<Arc<Volume>>,
     pub model: RefCell<Model>,
     /// Whether a request that fails now is within the guarantees.
     pub may_fail: Cell<bool>,
@@ -36,13 +36,17 @@ fn bytes_of(cells: &Range<usize>) -> (u64, u64) {
 impl Workload {
     pub fn new(volume: Arc<Volume>, scenario: &Scenario) -> Self {
         Self {
-            volume,
+            volume: RefCell::new(volume),
             model: RefCell::new(Model::new(scenario.size)),
             may_fail: Cell::new(scenario.short_hold),
             requests: Cell::new(0),
             cells_per_block: cells_in(scenario.block_size),
             writes_through: scenario.durability == "fua" || !scenario.write_cache,
         }
+    }
+
+    fn volume(&self) -> Arc<Volume> {
+        self.volume.borrow().clone()
     }
 
     fn judge<T>(&self, what: &str, outcome: Result<T, Error>) -> Result<Option<T>, Failure> {
@@ -70,7 +74,7 @@ impl Workload {
 
     async fn read(&self, cells: Range<usize>) -> Result<(), Failure> {
         let floor = self.model.borrow().acknowledged(cells.clone());
-        self.read_from(&self.volume, cells, floor).await
+        self.read_from(&self.volume(), cells, floor).await
     }
 
     pub async fn read_all(&self) -> Result<(), Failure> {
@@ -96,12 +100,16 @@ impl Workload {
         debug!("{what}");
         let outcome = match change {
             Change::Write => {
-                self.volume
+                self.volume()
                     .write(offset, data_of(number, &cells), fua)
                     .await
             }
-            Change::Zero => self.volume.zero(offset, length, fua, dice.one_in(2)).await,
-            Change::Trim => self.volume.trim(offset, length, fua).await,
+            Change::Zero => {
+                self.volume()
+                    .zero(offset, length, fua, dice.one_in(2))
+                    .await
+            }
+            Change::Trim => self.volume().trim(offset, length, fua).await,
         };
         if self.judge(&what, outcome)?.is_some() {
             self.model
@@ -114,7 +122,10 @@ impl Workload {
     async fn flush(&self) -> Result<(), Failure> {
         let all = self.model.borrow().all();
         let covered = self.model.borrow().acknowledged(all);
-        if self.judge("a flush", self.volume.flush().await)?.is_some() {
+        if self
+            .judge("a flush", self.volume().flush().await)?
+            .is_some()
+        {
             self.model.borrow_mut().flushed(&covered);
         }
         Ok(())

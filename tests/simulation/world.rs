@@ -58,6 +58,32 @@ pub struct Host {
     pub service: initiator::Service,
     pub export: Export,
     pub device: Device,
+    options: String,
+}
+
+fn export_config(doors: &[Door], options: &str) -> Result<Config, Failure> {
+    let paths: Vec<_> = doors.iter().map(|door| door.path()).collect();
+    parse(&format!(
+        "[[export]]\nname = \"data\"\npaths = {paths:?}\n{options}"
+    ))
+}
+
+impl Host {
+    /// With no door, the export is removed. Otherwise this waits until it has its disk.
+    pub async fn reload(&mut self, doors: &[Door]) -> Result<(), Failure> {
+        if doors.is_empty() {
+            self.service.apply(&[], &[]);
+            return Ok(());
+        }
+        let config = export_config(doors, &self.options)?;
+        self.service.apply(&config.exports, &[]);
+        self.export = self
+            .service
+            .export("data")
+            .ok_or("the export was not started")?;
+        self.device = self.export.device().await.ok_or("the export has gone")?;
+        Ok(())
+    }
 }
 
 pub struct World {
@@ -83,6 +109,9 @@ impl World {
             engine,
             scenario,
         };
+        if world.scenario.ends_sessions_late {
+            world.target.end_sessions_late();
+        }
         world.give_impostor(&[]).await?;
         Ok(world)
     }
@@ -128,10 +157,7 @@ impl World {
     }
 
     async fn start_host(&self, number: u8, doors: &[Door], options: &str) -> Result<Host, Failure> {
-        let paths: Vec<_> = doors.iter().map(|door| door.path()).collect();
-        let config = parse(&format!(
-            "[[export]]\nname = \"data\"\npaths = {paths:?}\n{options}"
-        ))?;
+        let config = export_config(doors, options)?;
         let caller = Caller {
             engine: self.engine.clone(),
             identity: HostIdentity {
@@ -153,6 +179,7 @@ impl World {
             service,
             export,
             device,
+            options: options.to_owned(),
         })
     }
 

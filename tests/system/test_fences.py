@@ -255,3 +255,14 @@ def test_the_quarantine_after_a_crash_runs_from_the_start(host, tgt):
     daemon.reload(first, export("added", *paths, quarantine="2s"))
     daemon.connect("added").pwrite(NEW, 0)
     assert len(daemon.lines("quarantine is over")) == 1
+
+
+def test_a_path_that_is_added_again_during_its_logout_keeps_its_session_id(host, tgt):
+    proxy = IscsiProxy(host, tgt.start(), lambda pdu: b"" if pdu.opcode == Pdu.LOGOUT else None)
+    daemon = serve_through(host, tgt, proxy)
+    daemon.reload()
+    wait_until(lambda: proxy.sent(Pdu.LOGOUT), "the logout")
+    proxy.rewrite = None
+    daemon.reload(patient_export(tgt, proxy))
+    daemon.wait_up("data", 2)
+    assert proxy.logins() == 2 and len({bytes(login.header[8:14]) for login in proxy.sent(Pdu.LOGIN)}) == 1

@@ -66,5 +66,8 @@ struct iserd_reservations {
 /* DISK_LUN_SIMULATE, on a simulated store. DISK_LUN_CRASH makes it lose its unflushed writes. */
 struct iserd_simulate_args {
 	uint64_t seed, max_delay;
+	uint64_t write_delay; /* added for each write that starts from now on */
 	uint8_t stalled;
+	/* INQUIRY waits for every earlier task, as on a target that ends old sessions after the login. */
+	uint8_t orders_inquiries;
 };

@@ -46,7 +46,7 @@ static const struct disk_command commands[] = {
 	{NULL, request_sense_run, ANY_LUN, IN(4, 1), .usage = {0x03, 0x01, 0, 0, 0xff}},
 	{READ, RANGE_6(0x08)},
 	{WRITE, RANGE_6(0x0a)},
-	{NULL, inquiry_run, ANY_LUN, IN(3, 2), .usage = {SCSI_INQUIRY, 0x01, 0xff, B2}},
+	{inquiry_decode, inquiry_run, ANY_LUN, IN(3, 2), .usage = {SCSI_INQUIRY, 0x01, 0xff, B2}},
 	{NULL, mode_select_run, CONTROLS | ORDERED, OUT(4, 1), .usage = {0x15, 0x11, 0, 0, 0xff}},
 	{NULL, reserve_run, 0, NO_DATA, .usage = {0x16}},
 	{NULL, release_run, PASSES_RESERVE, NO_DATA, .usage = {0x17}},

@@ -10,6 +10,7 @@
 #define WRITE_SAME_BLOCKS (1U << 15)
 
 /* inquiry.c */
+bool inquiry_decode(struct disk_task *task);
 void inquiry_run(struct disk_task *task);
 #define DESIGNATOR_NAA 3
 

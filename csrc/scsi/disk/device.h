@@ -35,6 +35,8 @@ int disk_lun_open(struct disk_target *target, const struct iserd_lun_args *args,
 /* Removes the LUN at once; `closed` runs once its tasks have ended and it has been flushed. */
 void disk_lun_close(struct disk_lun *lun);
 
+/* For the simulation: INQUIRY runs as an ORDERED task. */
+void disk_lun_order_inquiries(struct disk_lun *lun, bool orders);
 /* Returns 0 or an errno value, and then nothing has changed. */
 int disk_lun_configure(struct disk_lun *lun, const struct iserd_lun_settings *settings);
 /* Ignored unless a `save` is waiting for it. */

@@ -137,6 +137,18 @@ static size_t list_pages(const struct disk_task *task, uint8_t *page)
 	return 4 + page_count(task);
 }
 
+void disk_lun_order_inquiries(struct disk_lun *lun, bool orders)
+{
+	lun->orders_inquiries = orders;
+}
+
+bool inquiry_decode(struct disk_task *task)
+{
+	if (task->lun && task->lun->orders_inquiries)
+		task->attribute = DISK_ORDERED;
+	return true;
+}
+
 void inquiry_run(struct disk_task *task)
 {
 	bool vital = task->cdb[1] & 0x01;

@@ -71,6 +71,7 @@ struct disk_lun {
 	uint32_t block_shift;
 	struct mode mode;
 	bool closing;
+	bool orders_inquiries; /* only in a simulation */
 
 	struct list tasks;      /* executed and not ended, oldest first */
 	uint32_t complications; /* tasks that wait or fence; with none, a plain task runs at once */
