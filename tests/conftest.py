@@ -10,6 +10,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import ROOT, namespace, scaled  # noqa: E402
+from harness.bench import Bench  # noqa: E402
 from harness.daemon import CRASH  # noqa: E402
 from harness.lab import Guest, Lab, Unavailable  # noqa: E402
 from harness.machine import Host  # noqa: E402
@@ -108,3 +109,8 @@ def tgt(host):
     tgt = Tgt(host)
     tgt.disk = tgt.add()
     return tgt
+
+
+@pytest.fixture
+def bench(host):
+    return Bench(host)

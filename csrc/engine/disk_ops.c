@@ -111,6 +111,7 @@ static struct store *open_store(struct call *call, const struct iserd_lun_args *
 				     .writable = args->writable,
 				     .direct = args->direct,
 				     .in_memory = args->in_memory,
+				     .markable = args->markable,
 				     .thin = args->thin};
 	return file_store_open(call->reactor, fd, call_take_second_fd(call), &traits);
 }

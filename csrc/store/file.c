@@ -17,6 +17,7 @@
 
 #include "base/arena.h"
 #include "store/blocking.h"
+#include "store/length.h"
 #include "store/mapping.h"
 #include "store/ring.h"
 
@@ -45,6 +46,14 @@ struct file_store {
 	struct task start_writes;
 	struct write_batch batches[WRITE_BATCHES];
 
+	struct length_guard guard;
+	/* While a thread places a marker, requests and the close wait for it. */
+	bool is_marking;
+	struct job marking;
+	struct marker next_marker;
+	uint64_t marked_at;
+	struct list awaiting_marker;
+
 	struct job closing;
 	struct task *closed;
 };
@@ -52,6 +61,11 @@ struct file_store {
 static struct file_store *file_of(struct store *store)
 {
 	return container_of(store, struct file_store, store);
+}
+
+static void complete(struct store_request *request, int error)
+{
+	store_complete(request, length_guard_settle(&file_of(request->store)->guard, &request->block, error));
 }
 
 static void run_request(struct job *job)
@@ -68,7 +82,7 @@ static void end_request(struct job *job)
 	struct block_request *block = &request->block;
 	if (block->op == BLOCK_TRIM || block->op == BLOCK_ZERO)
 		mapping_forget(&file_of(request->store)->mapping, block->offset, block->length);
-	store_complete(request, block->error);
+	complete(request, block->error);
 }
 
 static void submit_to_thread(struct store_request *request)
@@ -80,8 +94,16 @@ static void submit_to_thread(struct store_request *request)
 static void run_batch(struct job *job)
 {
 	struct write_batch *batch = container_of(job, struct write_batch, job);
-	list_for_each(request, &batch->requests, struct store_request, node)
-		run_request(&request->job);
+	/* Another host may have truncated the file, which only a call that can wait finds out. */
+	const struct file_store *file = batch->file;
+	off_t length = file->traits.markable || file->traits.sector_size ? -1 : lseek(file->fd, 0, SEEK_END);
+	list_for_each(request, &batch->requests, struct store_request, node) {
+		struct block_request *block = &request->block;
+		if (length < 0 || range_fits(block->offset, block->length, (uint64_t)length))
+			run_request(&request->job);
+		else
+			block->error = EIO;
+	}
 }
 
 static void end_batch(struct job *job)
@@ -92,7 +114,7 @@ static void end_batch(struct job *job)
 		task_defer(file->store.reactor, &file->start_writes);
 	for (struct store_request *request;
 	     (request = list_pop(&batch->requests, struct store_request, node));)
-		store_complete(request, request->block.error);
+		complete(request, request->block.error);
 }
 
 static void start_writes(struct task *task)
@@ -111,9 +133,8 @@ static void start_writes(struct task *task)
 	}
 }
 
-static void submit_in_memory(struct store *store, struct store_request *request)
+static void submit_in_memory(struct file_store *file, struct store_request *request)
 {
-	struct file_store *file = file_of(store);
 	struct block_request *block = &request->block;
 	if (likely(block->op == BLOCK_READ || block->op == BLOCK_WRITE)) {
 		int error = 0;
@@ -122,9 +143,9 @@ static void submit_in_memory(struct store *store, struct store_request *request)
 			if (!error)
 				mapping_learn(&file->mapping, block);
 		}
-		store_complete(request, error);
+		complete(request, error);
 	} else if (block->op == BLOCK_FLUSH) {
-		store_complete(request, 0);
+		complete(request, 0);
 	} else {
 		submit_to_thread(request);
 	}
@@ -152,17 +173,16 @@ static bool suits_ring(const struct file_store *file, const struct block_request
 	return block->op == BLOCK_FLUSH;
 }
 
-static void submit_on_device(struct store *store, struct store_request *request)
+static void submit_on_device(struct file_store *file, struct store_request *request)
 {
-	struct file_store *file = file_of(store);
 	struct block_request *block = &request->block;
 	/* A read-only file has nothing to flush, and some file systems refuse to try. */
 	if (block->op == BLOCK_READ ? read_from_cache(file, request)
 				    : block->op == BLOCK_FLUSH && !file->traits.writable) {
-		store_complete(request, 0);
+		complete(request, 0);
 	} else if (block->op == BLOCK_WRITE && !file->traits.direct) {
 		list_append(&file->writes, &request->node);
-		task_defer(store->reactor, &file->start_writes);
+		task_defer(file->store.reactor, &file->start_writes);
 	} else if (file->ring && suits_ring(file, block)) {
 		ring_submit(file->ring, request);
 	} else {
@@ -170,10 +190,63 @@ static void submit_on_device(struct store *store, struct store_request *request)
 	}
 }
 
+static void submit(struct store *store, struct store_request *request)
+{
+	struct file_store *file = file_of(store);
+	if (unlikely(file->is_marking))
+		list_append(&file->awaiting_marker, &request->node);
+	else if (unlikely(!length_guard_admit(&file->guard, &request->block)))
+		store_complete(request, EIO);
+	else if (file->traits.in_memory)
+		submit_in_memory(file, request);
+	else
+		submit_on_device(file, request);
+}
+
+static void place_marker(struct job *job)
+{
+	struct file_store *file = container_of(job, struct file_store, marking);
+	file->next_marker = marker_place(file->fd, file->marked_at, file->traits.in_memory);
+}
+
+/* Moves the marker to the last page, unless it has been put there. */
+static void mark_end(struct file_store *file)
+{
+	uint64_t offset = marker_offset(file->guard.size);
+	if (!file->traits.markable || file->is_marking || offset == file->marked_at ||
+	    !guarded_copy_prepare())
+		return;
+	file->marked_at = offset;
+	file->is_marking = true;
+	workers_submit(file->workers, &file->marking);
+}
+
+static void marker_placed(struct job *job)
+{
+	struct file_store *file = container_of(job, struct file_store, marking);
+	length_guard_mark(&file->guard, file->next_marker);
+	file->is_marking = false;
+	if (file->closed) {
+		workers_submit(file->workers, &file->closing);
+		return;
+	}
+	mark_end(file);
+	while (!file->is_marking && !list_is_empty(&file->awaiting_marker))
+		submit(&file->store, list_pop(&file->awaiting_marker, struct store_request, node));
+}
+
 static int grow(struct store *store, uint64_t size)
 {
-	mapping_grow(&file_of(store)->mapping, size);
+	struct file_store *file = file_of(store);
+	mapping_grow(&file->mapping, size);
+	length_guard_grow(&file->guard, size);
+	mark_end(file);
 	return 0;
+}
+
+static struct store_length measure(struct store *store)
+{
+	return length_guard_measure(&file_of(store)->guard);
 }
 
 /* The last close of a device writes its cache back, and that of a memfd frees every page. */
@@ -181,6 +254,7 @@ static void release_file(struct job *job)
 {
 	struct file_store *file = container_of(job, struct file_store, closing);
 	mapping_close(&file->mapping);
+	marker_remove(&file->guard.marker);
 	if (file->flush_fd != file->fd)
 		close(file->flush_fd);
 	close(file->fd);
@@ -202,27 +276,24 @@ static void close_file(struct store *store, struct task *closed)
 	task_cancel(&file->start_writes);
 	file->closed = closed;
 	file->closing = (struct job){.work = release_file, .done = free_file};
-	workers_submit(file->workers, &file->closing);
+	if (!file->is_marking)
+		workers_submit(file->workers, &file->closing);
 }
 
-static void use_memory(struct file_store *file, struct reactor *reactor)
+static void use_memory(struct file_store *file)
 {
-	static const struct store_ops ops = {submit_in_memory, grow, close_file};
-	store_init(&file->store, &ops, reactor, file->traits.size);
 	mapping_open(&file->mapping, file->fd, file->traits.size, file->traits.writable);
 	file->store.method = "memory";
 }
 
 static void use_device(struct file_store *file, struct reactor *reactor)
 {
-	static const struct store_ops ops = {submit_on_device, grow, close_file};
-	store_init(&file->store, &ops, reactor, file->traits.size);
+	static const struct ring_handler handler = {.ended = complete, .refused = submit_to_thread};
 	file->store.has_fua = file->traits.direct;
 	file->reads_inline = !file->traits.direct;
 	/* The kernel's completions keep to no virtual clock. */
 	if (!reactor->virtual_clock)
-		file->ring =
-			ring_create(reactor, file->fd, file->flush_fd, file->traits.direct, submit_to_thread);
+		file->ring = ring_create(reactor, file->fd, file->flush_fd, file->traits.direct, &handler);
 	file->store.method = file->ring ? "io_uring" : "threads";
 }
 
@@ -247,8 +318,14 @@ struct store *file_store_open(struct reactor *reactor, int fd, int flush_fd, con
 		file->batches[i] = (struct write_batch){{.work = run_batch, .done = end_batch}, .file = file};
 		list_init(&file->batches[i].requests);
 	}
+	static const struct store_ops ops = {submit, grow, close_file, measure};
+	store_init(&file->store, &ops, reactor, traits->size);
+	length_guard_init(&file->guard, fd, traits);
+	file->marking = (struct job){.work = place_marker, .done = marker_placed};
+	list_init(&file->awaiting_marker);
+	mark_end(file);
 	if (traits->in_memory)
-		use_memory(file, reactor);
+		use_memory(file);
 	else
 		use_device(file, reactor);
 	file->store.thin = traits->thin;

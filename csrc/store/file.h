@@ -11,6 +11,7 @@ struct file_traits {
 	bool writable;
 	bool direct;    /* opened with O_DIRECT */
 	bool in_memory; /* on tmpfs, where no transfer waits for a device */
+	bool markable;  /* on a file system where store/marker.h is known to work */
 	bool thin;      /* a file that can have holes, or a device that can discard */
 };
 

@@ -14,7 +14,7 @@ struct ring {
 	struct reactor *reactor;
 	int fd, flush_fd;
 	bool direct;
-	void (*refused)(struct store_request *request);
+	const struct ring_handler *handler;
 	struct watch watch;
 	struct task enter;
 	struct timer retry;
@@ -49,17 +49,17 @@ static void prepare(struct ring *ring, struct io_uring_sqe *entry, struct store_
 static void settle(struct ring *ring, struct store_request *request, int result)
 {
 	if (result == -EAGAIN || result == -EINTR || result == -ECANCELED) {
-		ring->refused(request);
+		ring->handler->refused(request);
 	} else if (result < 0 || request->block.op == BLOCK_FLUSH) {
-		store_complete(request, -result);
+		ring->handler->ended(request, -result);
 	} else if (result == 0) {
-		store_complete(request, EIO);
+		ring->handler->ended(request, EIO);
 	} else {
 		request->moved += (uint64_t)result;
 		if (request->moved < request->block.length)
 			ring_submit(ring, request);
 		else
-			store_complete(request, 0);
+			ring->handler->ended(request, 0);
 	}
 }
 
@@ -113,7 +113,7 @@ void ring_submit(struct ring *ring, struct store_request *request)
 }
 
 struct ring *ring_create(struct reactor *reactor, int fd, int flush_fd, bool direct,
-			 void (*refused)(struct store_request *request))
+			 const struct ring_handler *handler)
 {
 	struct ring *ring = malloc(sizeof *ring);
 	if (!ring)
@@ -122,7 +122,7 @@ struct ring *ring_create(struct reactor *reactor, int fd, int flush_fd, bool dir
 			      .fd = fd,
 			      .flush_fd = flush_fd,
 			      .direct = direct,
-			      .refused = refused,
+			      .handler = handler,
 			      .watch.ready = completions_ready,
 			      .enter.run = enter,
 			      .retry.fire = retry};

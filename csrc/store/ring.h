@@ -5,13 +5,19 @@
 
 struct ring;
 
-/* NULL where io_uring is forbidden, too old or out of memory. `refused` gets what it will not do. */
+struct ring_handler {
+	void (*ended)(struct store_request *request, int error);
+	/* Gets what the ring will not do. */
+	void (*refused)(struct store_request *request);
+};
+
+/* NULL where io_uring is forbidden, too old or out of memory. */
 struct ring *ring_create(struct reactor *reactor, int fd, int flush_fd, bool direct,
-			 void (*refused)(struct store_request *request));
+			 const struct ring_handler *handler);
 /* With no request in progress. */
 void ring_destroy(struct ring *ring);
 
-/* Does what is left of the request, and completes it later. */
+/* Does what is left of the request, and ends it later. */
 void ring_submit(struct ring *ring, struct store_request *request);
 /* Whether a request has been with the device for longer than a working one takes. */
 bool ring_is_slow(const struct ring *ring);

@@ -123,7 +123,7 @@ static void close_sim(struct store *store, struct task *closed)
 	free_sim(sim_of(store));
 }
 
-static const struct store_ops sim_ops = {submit, grow, close_sim};
+static const struct store_ops sim_ops = {.submit = submit, .grow = grow, .close = close_sim};
 
 struct store *sim_store_open(struct reactor *reactor, uint64_t size)
 {

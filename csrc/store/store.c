@@ -90,6 +90,12 @@ int store_grow(struct store *store, uint64_t size)
 	return error;
 }
 
+struct store_length store_measure(struct store *store)
+{
+	return store->ops->measure ? store->ops->measure(store)
+				   : (struct store_length){.found = store->size, .intact = store->size};
+}
+
 bool store_add_extent(struct block_request *block, uint32_t *count, uint64_t length, bool hole)
 {
 	struct block_extent *extents = (struct block_extent *)(void *)block->data;

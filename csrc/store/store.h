@@ -21,6 +21,11 @@ struct store_request {
 	struct job job;
 };
 
+struct store_length {
+	uint64_t found;  /* of the file or device */
+	uint64_t intact; /* the store's size, or less once it has shrunk: no request may end beyond this */
+};
+
 struct store_ops {
 	/* Ends in store_complete, now or later. Only one flush is in progress at a time. */
 	void (*submit)(struct store *store, struct store_request *request);
@@ -28,6 +33,8 @@ struct store_ops {
 	int (*grow)(struct store *store, uint64_t size);
 	/* Frees the store, and then defers `closed`. */
 	void (*close)(struct store *store, struct task *closed);
+	/* NULL if nobody else can change the length. */
+	struct store_length (*measure)(struct store *store);
 };
 
 struct store {
@@ -53,6 +60,9 @@ void store_submit(struct store *store, struct store_request *request);
 
 /* The file or device is already that large. Returns 0 or an errno value. */
 int store_grow(struct store *store, uint64_t size);
+
+/* A loss that this finds is kept, as is one that a request finds. */
+struct store_length store_measure(struct store *store);
 
 /* With no request in progress, and not from a request's `done`. It does not flush. */
 static inline void store_close(struct store *store, struct task *closed)

@@ -147,6 +147,11 @@ impl StateDir {
         &self.path
     }
 
+    /// The file that holds the record under `key`, for a message.
+    pub fn file(&self, record: Record, key: &str) -> PathBuf {
+        record.path(&self.path, key)
+    }
+
     /// The record under `key`, which may be any text.
     pub fn read<T: DeserializeOwned>(
         &self,

@@ -1,8 +1,10 @@
 //! A target's LUNs. Each has a task of its own, so a store that is missing or hangs affects no other.
 
+mod access;
 mod backing;
 mod identity;
 mod keeper;
+mod shrinkage;
 mod sysfs;
 
 use std::collections::BTreeMap;
@@ -34,7 +36,7 @@ pub struct LunStatus {
     pub size: u64,
     pub block_size: u32,
     pub serial: String,
-    /// Why it is not served, or not as configured, or can no longer be flushed.
+    /// Why it is not served, or not as configured, or has shrunk, or can no longer be flushed.
     pub error: Option<String>,
     pub io: sys::iserd_io_stats,
 }
@@ -127,6 +129,8 @@ impl Disks {
                         "a flush failed, so writes may have been lost: {cause}"
                     ));
                 }
+                // The keeper may not have seen it yet.
+                status.error = shrinkage::describe(status.size, &stats).or(status.error);
             }
             all.push(status);
         }

@@ -3,49 +3,14 @@
 import fcntl
 import json
 import os
-import signal
 
-import pytest
-from harness import INITIATOR, MiB, pattern, scsi, wait_until
+from harness import MiB, pattern, scsi, wait_until
+from harness.bench import OTHER, Bench
 from harness.daemon import ONE_WAY, Daemon
 from harness.raw import GOOD, TEST_UNIT_READY, Raw
 from harness.served import Served
 
-OTHER = "iqn.2026-01.test.lab:other"
 DATA = pattern(4096)
-
-
-class Bench:
-    """A target whose LUN 1 is `path`. It starts with the first `restart`."""
-
-    def __init__(self, host):
-        self.host = host
-        self.target = Served(host, allow=[INITIATOR, OTHER])
-        self.path = self.target.add(1, MiB).path
-        self.luns = self.target.luns
-        self.daemon = None
-
-    def restart(self, luns=(1,)):
-        """After a kill, so that nothing depends on a clean exit. Returns a new session."""
-        if self.daemon:
-            self.daemon.kill()
-            self.daemon.configure(str(self.target))
-            self.daemon.start()
-        else:
-            self.daemon = Daemon(self.host, str(self.target))
-        return self.login(luns=luns)
-
-    def reload(self):
-        self.daemon.configure(str(self.target))
-        self.daemon.process.signal(signal.SIGHUP)
-
-    def login(self, name=INITIATOR, luns=(1,)):
-        return Raw(self.host, self.target, name).login(luns=luns)
-
-
-@pytest.fixture
-def bench(host):
-    return Bench(host)
 
 
 def test_a_file_keeps_its_identity_under_any_name_and_memory_never_does(bench):

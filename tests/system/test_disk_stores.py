@@ -94,6 +94,26 @@ def test_what_is_mounted_is_refused_until_it_is_not(host, guest):
     wait_until(lambda: peer.luns() == [1], "the device to be served")
 
 
+def test_a_device_that_shrank_does_not_get_its_blocks_back(host, guest):
+    (first, first_file), (second, second_file) = loop_devices(guest, 512, 512)
+    daemon, peer = serve(host, guest, {"path": first}, {"path": second, "direct": True})
+
+    def resize(size):
+        guest.run(f"truncate -s {size} {first_file} {second_file}; losetup -c {first}; losetup -c {second}")
+
+    for lun in (1, 2):
+        assert peer.write(8192, DATA, lun).status == GOOD and scsi.flush(peer, lun).status == GOOD
+    resize(MiB)
+    # The first is left idle.
+    assert peer.write(16384, DATA, lun=2).sense == scsi.WRITE_ERROR
+    daemon.wait_log("its store has shrunk", 2)
+    resize(16 * MiB)
+    for lun in (1, 2):
+        assert peer.complete(peer.read_command(8192, 4096, lun=lun)).sense == scsi.READ_ERROR
+    daemon.command("reload")
+    assert peer.luns() == []
+
+
 def test_a_failed_flush_stays_failed(host, guest):
     device = Mapped(guest, loop_devices(guest, 512)[0][0])
     daemon, peer = serve(host, guest, {"path": device.path}, {"size": MiB})

@@ -30,16 +30,19 @@ struct iserd_lun_args {
 	uint32_t unmap_granularity;
 	uint16_t id;
 	uint8_t writable, direct, in_memory, thin, rotational;
+	uint8_t markable;           /* on a file system where store/marker.h is known to work */
 	uint8_t saves_reservations; /* the caller will answer DISK_LUN_WATCH */
 	uint8_t naa[8];
 	uint8_t serial[ISERD_SERIAL_MAX]; /* padded with NULs, like the next */
 	uint8_t name[256];                /* for the log */
 };
 
-/* DISK_LUN_STATS. */
+/* DISK_LUN_STATS, which also has the store measured. */
 struct iserd_lun_stats {
 	struct iserd_io_stats io;
 	int64_t flush_error; /* the errno value of a failed flush, or 0 */
+	uint64_t length;     /* of the file or device */
+	uint64_t intact;     /* the LUN's size, or less once the store has shrunk: I/O beyond this fails */
 };
 
 #define ISERD_REGISTRATIONS_MAX 512

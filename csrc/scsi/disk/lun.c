@@ -200,5 +200,9 @@ int disk_lun_configure(struct disk_lun *lun, const struct iserd_lun_settings *se
 
 void disk_lun_stats(const struct disk_lun *lun, struct iserd_lun_stats *stats)
 {
-	*stats = (struct iserd_lun_stats){.io = lun->stats, .flush_error = lun->store->flush_error};
+	struct store_length length = store_measure(lun->store);
+	*stats = (struct iserd_lun_stats){.io = lun->stats,
+					  .flush_error = lun->store->flush_error,
+					  .length = length.found,
+					  .intact = length.intact};
 }

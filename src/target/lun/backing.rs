@@ -1,27 +1,31 @@
-//! Opening, locking and sizing what a LUN is stored in. All of it may wait for a disk.
+//! Examining and sizing what a LUN is stored in. All of it may wait for a disk.
 
-use std::fmt::Display;
 use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
-use rustix::fs::{AtFlags, FallocateFlags, FlockOperation, MemfdFlags, OFlags, StatxFlags};
+use rustix::fs::{AtFlags, FallocateFlags, FsWord, MemfdFlags, OFlags, StatxFlags};
 use rustix::process::{Resource, getrlimit};
 
+use super::access::{cannot, lock, open_again, open_or_create, refusal};
 use super::identity::{Identity, Memo, file_fingerprint};
+use super::shrinkage::{self, Loss};
 use super::sysfs::{self, Device};
 use crate::config::Lun;
-use crate::engine::disk::lock_description;
 use crate::engine::sys;
 use crate::state::StateDir;
-use crate::text::{escape_path, format_size};
+use crate::text::format_size;
 
-/// udev holds a device's lock for a moment after each change, and so does a LUN that is closing.
-const LOCK_ATTEMPTS: u32 = 10;
-const LOCK_PAUSE: Duration = Duration::from_millis(30);
+/// File systems that discard private copies of a file's pages when it is truncated, and at no other time.
+const MARKABLE: [FsWord; 5] = [
+    libc::EXT4_SUPER_MAGIC,
+    libc::XFS_SUPER_MAGIC,
+    libc::BTRFS_SUPER_MAGIC,
+    libc::F2FS_SUPER_MAGIC,
+    libc::TMPFS_MAGIC,
+];
 
 pub enum Change {
     None,
@@ -39,18 +43,6 @@ pub struct Backing {
     /// `None` for memory.
     memo: Option<Memo>,
     traits: sys::iserd_lun_args,
-}
-
-fn refusal(path: &Path, problem: impl Display) -> io::Error {
-    io::Error::other(format!("{} {problem}", escape_path(path)))
-}
-
-fn cannot(action: &str, path: &Path, cause: impl Into<io::Error>) -> io::Error {
-    io::Error::other(format!(
-        "cannot {action} {}: {}",
-        escape_path(path),
-        cause.into()
-    ))
 }
 
 fn narrow(value: u64) -> u32 {
@@ -87,6 +79,7 @@ impl Backing {
         }
         self.traits.settings.size = self.extend(&self.config, 0)?;
         self.traits.in_memory = 1;
+        self.traits.markable = 1;
         self.traits.thin = 1;
         self.traits.unmap_granularity = 4096;
         Identity::unprecedented()
@@ -97,19 +90,37 @@ impl Backing {
         let file = open_or_create(path, &self.config, last.is_some())?;
         lock(&file, path, !self.config.read_only)?;
         let metadata = file.metadata()?;
+        let found = length(&file, path)?;
         let fingerprint = if metadata.is_file() {
-            self.inspect_file(&file, path, &metadata)?
+            file_fingerprint(path, &metadata)
         } else {
-            self.inspect_device(&file, path, &metadata)?
+            Device::new(metadata.rdev()).fingerprint()
         };
+        let same = last.as_ref().filter(|last| last.describes(&fingerprint));
+        let known = match same {
+            Some(memo) if shrinkage::is_whole(memo, found, &self.config) => Some(memo),
+            Some(memo) => {
+                shrinkage::admit_remains(memo, path, found, &self.config, state)?;
+                None
+            }
+            None => None,
+        };
+
+        if metadata.is_file() {
+            self.inspect_file(&file, path, &metadata)?;
+        } else {
+            self.inspect_device(&file, path, &metadata)?;
+        }
         if self.config.direct && self.traits.in_memory == 0 {
             self.bypass_cache(&file, path)?;
         }
-        let found = length(&file, path)?;
         self.file = Some(file);
 
         // Kept before the file grows, or a crash in between would hide that it had been cut short.
-        let memo = Memo::succeed(last.as_ref(), path, fingerprint, found)?;
+        let memo = match known {
+            Some(memo) => memo.with_size(found),
+            None => Memo::succeed(last.as_ref(), path, fingerprint, found)?,
+        };
         if last.as_ref() != Some(&memo) {
             memo.keep(state, path)?;
         }
@@ -126,12 +137,7 @@ impl Backing {
             .map_or(derived, |serial| Identity { serial }))
     }
 
-    fn inspect_file(
-        &mut self,
-        file: &File,
-        path: &Path,
-        metadata: &Metadata,
-    ) -> io::Result<String> {
+    fn inspect_file(&mut self, file: &File, path: &Path, metadata: &Metadata) -> io::Result<()> {
         if let Some(device) = sysfs::loop_device_on(path) {
             return Err(refusal(
                 path,
@@ -144,21 +150,18 @@ impl Backing {
         let can_punch = || rustix::fs::fallocate(file, punch, metadata.len(), granule).is_ok();
         self.traits.thin = (self.config.read_only || can_punch()).into();
         self.traits.unmap_granularity = narrow(granule);
-        self.traits.in_memory = (rustix::fs::fstatfs(file)?.f_type == libc::TMPFS_MAGIC).into();
+        let file_system = rustix::fs::fstatfs(file)?.f_type;
+        self.traits.in_memory = (file_system == libc::TMPFS_MAGIC).into();
+        self.traits.markable = MARKABLE.contains(&file_system).into();
         self.traits.rotational =
             (Device::new(metadata.dev()).queue_limit("rotational") != 0).into();
         if !self.config.read_only && self.traits.in_memory == 0 {
             self.for_flushes = Some(open_again(path, metadata)?);
         }
-        Ok(file_fingerprint(path, metadata))
+        Ok(())
     }
 
-    fn inspect_device(
-        &mut self,
-        file: &File,
-        path: &Path,
-        metadata: &Metadata,
-    ) -> io::Result<String> {
+    fn inspect_device(&mut self, file: &File, path: &Path, metadata: &Metadata) -> io::Result<()> {
         let device = Device::new(metadata.rdev());
         if device.is_read_only() && !self.config.read_only {
             return Err(refusal(path, "is a read-only device; set read_only = true"));
@@ -168,7 +171,7 @@ impl Backing {
         self.traits.thin = (device.queue_limit("discard_max_bytes") != 0).into();
         self.traits.unmap_granularity = narrow(device.queue_limit("discard_granularity"));
         self.traits.rotational = (device.queue_limit("rotational") != 0).into();
-        Ok(device.fingerprint())
+        Ok(())
     }
 
     fn bypass_cache(&mut self, file: &File, path: &Path) -> io::Result<()> {
@@ -258,6 +261,16 @@ impl Backing {
         Ok(Change::Grown(grown))
     }
 
+    /// The record to make of a store of `size` bytes that has only the first `intact` left.
+    pub fn loss(&self, size: u64, intact: u64) -> Option<Loss> {
+        let memo = self.memo.as_ref()?;
+        Some(Loss::new(
+            self.config.path.as_ref()?,
+            &memo.with_size(size),
+            intact,
+        ))
+    }
+
     /// Whether it outlives the daemon.
     pub fn is_lasting(&self) -> bool {
         self.config.path.is_some()
@@ -285,93 +298,7 @@ impl Backing {
     }
 }
 
-fn open_again(path: &Path, first: &Metadata) -> io::Result<File> {
-    let opened = File::options().read(true).write(true).open(path);
-    let file = opened.map_err(|cause| cannot("open", path, cause))?;
-    let second = file.metadata()?;
-    if (first.dev(), first.ino()) != (second.dev(), second.ino()) {
-        return Err(refusal(path, "was replaced while it was being opened"));
-    }
-    Ok(file)
-}
-
 fn length(mut file: &File, path: &Path) -> io::Result<u64> {
     file.seek(SeekFrom::End(0))
         .map_err(|cause| cannot("measure", path, cause))
-}
-
-fn open_or_create(path: &Path, config: &Lun, served_before: bool) -> io::Result<File> {
-    let kind = match fs::metadata(path) {
-        Ok(metadata) => metadata.file_type(),
-        Err(cause) if cause.kind() == ErrorKind::NotFound => {
-            return create(path, config, served_before);
-        }
-        Err(cause) => return Err(cannot("open", path, cause)),
-    };
-    if !kind.is_file() && !kind.is_block_device() {
-        return Err(refusal(path, "is neither a file nor a block device"));
-    }
-    // On a block device O_EXCL fails if it is mounted or otherwise claimed, and then claims it.
-    let flags = if kind.is_file() { 0 } else { libc::O_EXCL };
-    let opened = File::options()
-        .read(true)
-        .write(!config.read_only)
-        .custom_flags(flags)
-        .open(path);
-    opened.map_err(|cause| match cause.kind() {
-        ErrorKind::ResourceBusy => {
-            refusal(path, "is mounted, or in use by another program or device")
-        }
-        _ => cannot("open", path, cause),
-    })
-}
-
-fn create(path: &Path, config: &Lun, served_before: bool) -> io::Result<File> {
-    if served_before {
-        let problem = "was served before and is now missing; bring it back, or to start a new disk, create an empty file there";
-        return Err(refusal(path, problem));
-    }
-    // A file must not take the name of a device that has yet to appear.
-    if config.read_only || (path.starts_with("/dev") && !path.starts_with("/dev/shm")) {
-        return Err(refusal(path, "does not exist"));
-    }
-    if config.size.is_none() {
-        return Err(refusal(
-            path,
-            "does not exist; set `size` to have it created",
-        ));
-    }
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty());
-    let create = || {
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(path)?;
-        File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
-        io::Result::Ok(file)
-    };
-    create().map_err(|cause| cannot("create", path, cause))
-}
-
-/// Takes both kinds of lock, since on Linux neither sees the other.
-fn lock(file: &File, path: &Path, exclusive: bool) -> io::Result<()> {
-    let operation = match exclusive {
-        true => FlockOperation::NonBlockingLockExclusive,
-        false => FlockOperation::NonBlockingLockShared,
-    };
-    for _ in 0..LOCK_ATTEMPTS {
-        let locked = rustix::fs::flock(file, operation).map_err(io::Error::from);
-        match locked.and_then(|()| lock_description(file.as_fd(), exclusive)) {
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock => std::thread::sleep(LOCK_PAUSE),
-            outcome => return outcome.map_err(|cause| cannot("lock", path, cause)),
-        }
-    }
-    Err(refusal(
-        path,
-        "is locked by another program, or by another LUN",
-    ))
 }

@@ -4,7 +4,7 @@
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
@@ -77,7 +77,10 @@ pub struct Memo {
     #[serde(with = "hex")]
     salt: [u8; 16],
     fingerprint: String,
-    size: u64,
+    pub size: u64,
+    /// Set once the store has been seen to shrink: how much of it is known to be left.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub intact: Option<u64>,
 }
 
 fn key(path: &Path) -> std::borrow::Cow<'_, str> {
@@ -91,7 +94,16 @@ impl Memo {
         })
     }
 
-    /// The memo for the store that is at `path` now, as it was found.
+    /// The file that holds the memo for `path`.
+    pub fn file(state: &StateDir, path: &Path) -> PathBuf {
+        state.file(STORES, &key(path))
+    }
+
+    pub fn describes(&self, fingerprint: &str) -> bool {
+        self.fingerprint == fingerprint
+    }
+
+    /// The memo for a store at `path` that is not the disk which `last` describes.
     pub fn succeed(
         last: Option<&Self>,
         path: &Path,
@@ -100,27 +112,30 @@ impl Memo {
     ) -> io::Result<Self> {
         let salt = match last {
             None => random()?,
-            // With the same salt, the old store gets its identity back if it returns.
             Some(last) if last.fingerprint != fingerprint => {
                 warn!(
                     "{} is not the store that was last served from there",
                     escape_path(path)
                 );
-                last.salt
+                // With the same salt, the old store gets its identity back if it returns.
+                match last.intact {
+                    None => last.salt,
+                    Some(_) => random()?,
+                }
             }
-            Some(last) if size < last.size => {
+            Some(_) => {
                 warn!(
-                    "{} has been cut short since it was last served",
+                    "{} has been cut short since it was last served, so it is a new disk",
                     escape_path(path)
                 );
                 random()?
             }
-            Some(last) => last.salt,
         };
         Ok(Self {
             salt,
             fingerprint,
             size,
+            intact: None,
         })
     }
 

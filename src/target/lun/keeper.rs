@@ -1,16 +1,17 @@
-//! The task behind one LUN: it opens the store, tries again while that fails, applies reloads, and
-//! saves reservations.
+//! The task behind one LUN: it opens the store, tries again while that fails, applies reloads, watches
+//! the store's length, and saves reservations.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, watch};
-use tokio::time::sleep;
+use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{error, info, warn};
 
 use super::backing::{Backing, Change};
 use super::identity::Identity;
+use super::shrinkage::{self, Loss};
 use super::{Kept, LunStatus};
 use crate::config;
 use crate::engine::disk::{DiskLun, DiskTarget, Reservations};
@@ -19,6 +20,9 @@ use crate::state::{Record, StateDir};
 use crate::text::{escape_path, format_size};
 
 const RETRY: Duration = Duration::from_secs(2);
+/// I/O finds a loss by itself. This is for the log and the record, and for a device that shrinks and
+/// grows again while it is idle.
+const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// By serial number, so that they stay with the disk, and no other disk inherits them.
 const RESERVATIONS: Record = Record {
@@ -67,6 +71,8 @@ struct Served {
     backing: Arc<Backing>,
     identity: Identity,
     size: u64,
+    /// Less than `size` once the store has shrunk.
+    intact: u64,
 }
 
 pub struct Keeper {
@@ -76,6 +82,8 @@ pub struct Keeper {
     wishes: watch::Receiver<Wish>,
     condition: watch::Sender<Condition>,
     logged_error: Option<String>,
+    /// The store is not opened again before the state folder has this.
+    unrecorded: Option<Loss>,
     /// Held by blocking work, which may outlast the wait for it.
     turn: Arc<Mutex<()>>,
 }
@@ -104,6 +112,7 @@ impl Keeper {
             wishes,
             condition,
             logged_error: None,
+            unrecorded: None,
             turn: Arc::default(),
         };
         Kept {
@@ -123,10 +132,12 @@ impl Keeper {
                 Ok(Some(mut served)) => {
                     self.report(&wish, Some(&served), None);
                     self.serve(&mut served).await;
+                    self.measure(&mut served).await;
                     self.condition.send_modify(|condition| condition.lun = None);
                     // Our descriptor goes first, so that the last close, which may wait, is the core's.
                     drop(served.backing);
-                    outcome = served.lun.close().await.map_err(|cause| Error {
+                    let (closed, _) = tokio::join!(served.lun.close(), self.record_loss());
+                    outcome = closed.map_err(|cause| Error {
                         message: format!("LUN {}: {cause}", wish.lun.id),
                         ..cause
                     });
@@ -169,32 +180,38 @@ impl Keeper {
     }
 
     /// Runs what may wait for a disk on another thread; in a simulation, which has one thread, here.
-    /// `None` if a newer wish comes first: a disk that hangs must not keep old access rules in force.
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Option<&StateDir>) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        if self.target.0.engine().is_simulated() {
+            return work(self.state.as_ref());
+        }
+        let (state, turn) = (self.state.clone(), self.turn.clone().lock_owned().await);
+        let work = move || {
+            let _turn = turn;
+            work(state.as_ref())
+        };
+        tokio::task::spawn_blocking(work).await?
+    }
+
+    /// The same, but `None` if a newer wish comes first: a disk that hangs must not keep old access
+    /// rules in force.
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(Option<&StateDir>) -> io::Result<T> + Send + 'static,
     ) -> Option<io::Result<T>> {
-        if self.target.0.engine().is_simulated() {
-            return Some(work(self.state.as_ref()));
-        }
-        let (state, mut wishes) = (self.state.clone(), self.wishes.clone());
-        let in_turn = async {
-            let turn = self.turn.clone().lock_owned().await;
-            let work = move || {
-                let _turn = turn;
-                work(state.as_ref())
-            };
-            tokio::task::spawn_blocking(work).await?
-        };
+        let mut wishes = self.wishes.clone();
         tokio::select! {
             biased;
-            _ = wishes.changed() => None,
-            outcome = in_turn => Some(outcome),
+            _ = wishes.changed(), if !self.target.0.engine().is_simulated() => None,
+            outcome = self.in_turn(work) => Some(outcome),
         }
     }
 
     /// `None` if a newer wish came first.
-    async fn open(&self, wish: &Wish) -> io::Result<Option<Served>> {
+    async fn open(&mut self, wish: &Wish) -> io::Result<Option<Served>> {
+        self.record_loss().await?;
         let (config, simulated) = (wish.lun.clone(), self.target.0.engine().is_simulated());
         let opening = self.blocking(move |state| {
             let (backing, identity) = Backing::open(config, state, simulated)?;
@@ -228,6 +245,7 @@ impl Keeper {
             backing: Arc::new(backing),
             identity,
             size: args.settings.size,
+            intact: args.settings.size,
         };
         let store = wish
             .lun
@@ -244,6 +262,8 @@ impl Keeper {
 
     /// Returns when the LUN must be closed, for good or to be opened again.
     async fn serve(&mut self, served: &mut Served) {
+        let mut ticks = interval(MEASURE_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 biased;
@@ -260,14 +280,46 @@ impl Keeper {
                 unsaved = served.lun.unsaved_reservations() => match unsaved {
                     Ok(reservations) => self.save(served, reservations).await,
                     Err(_) => return,
+                },
+                _ = ticks.tick(), if served.backing.is_lasting() => {
+                    self.measure(served).await;
+                    // A newer wish does not wait for a state disk that hangs.
+                    let mut wishes = self.wishes.clone();
+                    tokio::select! {
+                        biased;
+                        _ = wishes.changed() => {}
+                        _ = self.record_loss() => {}
+                    }
                 }
             }
         }
     }
 
-    /// False if the wish takes another store, or this one opened another way.
-    async fn reload(&self, served: &mut Served, wish: &Wish) -> io::Result<bool> {
-        if !served.backing.suits(&wish.lun) {
+    /// Takes note of a store that has shrunk.
+    async fn measure(&mut self, served: &mut Served) {
+        let Ok(stats) = served.lun.stats().await else {
+            return;
+        };
+        if stats.intact < served.intact {
+            served.intact = stats.intact;
+            self.unrecorded = served.backing.loss(served.size, stats.intact);
+            let cause = shrinkage::describe(served.size, &stats).unwrap_or_default();
+            error!("{}: {cause}", self.name);
+        }
+    }
+
+    async fn record_loss(&mut self) -> io::Result<()> {
+        if let Some(loss) = self.unrecorded.clone() {
+            self.in_turn(move |state| loss.record(state)).await?;
+            self.unrecorded = None;
+        }
+        Ok(())
+    }
+
+    /// False if the wish takes another store, or this one opened another way, or this one has shrunk.
+    async fn reload(&mut self, served: &mut Served, wish: &Wish) -> io::Result<bool> {
+        self.measure(served).await;
+        if served.intact < served.size || !served.backing.suits(&wish.lun) {
             return Ok(false);
         }
         // Before the store is asked anything: write protection must not wait for one that hangs.
@@ -286,7 +338,7 @@ impl Keeper {
             Change::None => {}
             Change::Grown(size) => {
                 configure(size).await?;
-                served.size = size;
+                (served.size, served.intact) = (size, size);
                 info!("{} has grown to {}", self.name, format_size(size));
             }
             Change::Replaced => return Ok(false),

@@ -25,7 +25,8 @@
 enum kind {
 	MEMORY,
 	BUFFERED,
-	DIRECT
+	DIRECT,
+	UNMARKED /* added to one of the others */
 };
 
 struct pending {
@@ -35,14 +36,15 @@ struct pending {
 
 static struct reactor *reactor;
 static struct store *store;
-static int fd;
+static int fd, flush_fd;
 static uint8_t *buffer, *model;
 static struct sigaction bus_action;
-static bool uring_is_forbidden, is_closed;
+static bool uring_is_forbidden, is_markable, is_closed;
 
 static int set_up(void **state)
 {
-	enum kind kind = *(const enum kind *)*state;
+	enum kind kind = *(const enum kind *)*state % UNMARKED;
+	is_markable = *(const enum kind *)*state < UNMARKED;
 	/* Beside the build, since /tmp may be a tmpfs. */
 	fd = kind == MEMORY ? memfd_create("store", 0)
 			    : open(".", O_TMPFILE | O_RDWR | (kind == DIRECT ? O_DIRECT : 0), 0600);
@@ -52,9 +54,11 @@ static int set_up(void **state)
 				     .writable = true,
 				     .direct = kind == DIRECT,
 				     .in_memory = kind == MEMORY,
+				     .markable = is_markable,
 				     .thin = true};
 	reactor = reactor_create(false, 0);
-	store = file_store_open(reactor, fd, -1, &traits);
+	flush_fd = kind == MEMORY ? -1 : dup(fd);
+	store = file_store_open(reactor, fd, flush_fd, &traits);
 	assert_int_equal(sigaction(SIGBUS, NULL, &bus_action), 0);
 	if (uring_is_forbidden)
 		assert_string_equal(store->method, "threads");
@@ -207,21 +211,102 @@ static void holes_are_listed_and_reading_does_not_fill_them(void **state)
 	assert_true(allocated() < 2 * MIB);
 }
 
-static void a_truncated_file_fails_reads_and_nothing_else(void **state)
+static void cut_to(uint64_t length)
 {
-	(void)state;
 	/* cmocka has put its own handler over the store's. */
 	assert_int_equal(sigaction(SIGBUS, &bus_action, NULL), 0);
-	for (uint64_t round = 0; round < 3; round++) {
-		write_pattern(0, SIZE, round);
-		assert_int_equal(ftruncate(fd, MIB), 0);
-		if (round == 1)
-			write_pattern(MIB - PAGE, 2 * PAGE, 9);
-		assert_int_equal(run(BLOCK_READ, 0, 0, 2 * MIB), EIO);
-		assert_int_equal(run(BLOCK_READ, 0, 3 * MIB, PAGE), EIO);
-		assert_int_equal(run(BLOCK_READ, 0, 0, MIB), 0);
-		assert_true(memcmp(buffer, model, MIB) == 0);
+	assert_int_equal(ftruncate(fd, (off_t)length), 0);
+}
+
+static void fill_and_flush(void)
+{
+	write_pattern(0, SIZE, 1);
+	assert_int_equal(run(BLOCK_FLUSH, 0, 0, 0), 0);
+}
+
+static void lost_blocks_stay_lost(void **state)
+{
+	(void)state;
+	fill_and_flush();
+	assert_int_equal(run(BLOCK_TRIM, 0, 0, PAGE), 0);
+	cut_to(MIB + 100);
+	static const enum block_op ops[] = {BLOCK_WRITE, BLOCK_ZERO, BLOCK_TRIM, BLOCK_READ};
+	for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
+		assert_int_equal(run(ops[i], 0, SIZE - PAGE, PAGE), EIO);
+		assert_int_equal(run(ops[i], BLOCK_KEEP_ALLOCATED, MIB - PAGE, 2 * PAGE), EIO);
 	}
+	assert_int_equal(lseek(fd, 0, SEEK_END), MIB + 100);
+
+	assert_int_equal(ftruncate(fd, SIZE), 0);
+	assert_int_equal(run(BLOCK_READ, 0, 2 * MIB, PAGE), EIO);
+	assert_int_equal(store_measure(store).intact, MIB);
+	struct block_extent extents[4];
+	uint32_t count = finish((struct block_request){BLOCK_STATUS, 0, 0, SIZE, .data = (uint8_t *)extents,
+						       .extents = 4})
+				 .extents;
+	assert_true(count > 0);
+	for (uint32_t i = 0; i < count; i++)
+		assert_false(extents[i].hole || extents[i].zero);
+
+	write_pattern(0, PAGE, 2);
+	assert_int_equal(run(BLOCK_FLUSH, 0, 0, 0), 0);
+	assert_int_equal(run(BLOCK_READ, 0, 0, MIB), 0);
+	assert_true(memcmp(buffer, model, MIB) == 0);
+}
+
+static void a_cut_within_the_last_page_is_seen(void **state)
+{
+	(void)state;
+	fill_and_flush();
+	cut_to(SIZE - 1);
+	assert_int_equal(run(BLOCK_READ, 0, SIZE - PAGE, PAGE), EIO);
+	assert_int_equal(store_measure(store).intact, SIZE - PAGE);
+}
+
+static void a_file_that_grew_back_is_not_trusted(void **state)
+{
+	(void)state;
+	fill_and_flush();
+	/* Neither a hole nor an emptied cache is a loss. */
+	assert_int_equal(run(BLOCK_TRIM, 0, SIZE - MIB, MIB), 0);
+	assert_int_equal(run(BLOCK_ZERO, BLOCK_KEEP_ALLOCATED, SIZE - MIB, MIB), 0);
+	assert_int_equal(posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED), 0);
+	assert_int_equal(store_measure(store).intact, SIZE);
+
+	cut_to(MIB);
+	assert_int_equal(ftruncate(fd, SIZE), 0);
+	assert_int_equal(run(BLOCK_READ, 0, 2 * MIB, PAGE), EIO);
+	assert_int_equal(store_measure(store).intact, 0);
+}
+
+static void zeroes_in_a_file_that_grew_part_of_the_way_back_are_not_trusted(void **state)
+{
+	(void)state;
+	fill_and_flush();
+	cut_to(MIB);
+	assert_int_equal(ftruncate(fd, 3 * MIB), 0);
+	assert_int_equal(run(BLOCK_READ, 0, 2 * MIB, PAGE), EIO);
+	assert_int_equal(run(BLOCK_READ, 0, 0, MIB), 0);
+}
+
+static void a_cut_among_writes_never_shows_as_zeroes(void **state)
+{
+	(void)state;
+	fill_and_flush();
+	struct pending write;
+	submit(&write, (struct block_request){BLOCK_WRITE, 0, SIZE - PAGE, PAGE, .data = buffer});
+	cut_to(MIB + 100);
+	loop_until(reactor, write.done);
+	assert_int_equal(run(BLOCK_READ, 0, MIB, PAGE), EIO);
+	assert_int_equal(run(BLOCK_READ, 0, 2 * MIB, PAGE), EIO);
+}
+
+static void a_flush_answers_for_lost_writes(void **state)
+{
+	(void)state;
+	write_pattern(2 * MIB, PAGE, 1);
+	cut_to(MIB);
+	assert_int_equal(run(BLOCK_FLUSH, 0, 0, 0), EIO);
 }
 
 static void a_store_grows_in_place(void **state)
@@ -235,6 +320,9 @@ static void a_store_grows_in_place(void **state)
 	assert_int_equal(run(BLOCK_READ, 0, 63 * SIZE, SIZE), 0);
 	assert_true(memcmp(buffer, model, SIZE) == 0);
 	expect_model();
+	cut_to(63 * SIZE);
+	assert_int_equal(ftruncate(fd, 64 * SIZE), 0);
+	assert_int_equal(run(BLOCK_READ, 0, 63 * SIZE, PAGE), EIO);
 }
 
 /* The limit on file sizes stands in for a full file system, which takes a mount to make. */
@@ -256,9 +344,9 @@ static void a_failed_flush_stays_failed(void **state)
 	(void)state;
 	/* For one flush, the descriptor is a pipe's, which cannot be synchronised. */
 	int file = dup(fd), ends[2];
-	assert_true(pipe(ends) == 0 && dup2(ends[1], fd) == fd);
+	assert_true(pipe(ends) == 0 && dup2(ends[1], flush_fd) == flush_fd);
 	assert_int_equal(run(BLOCK_FLUSH, 0, 0, 0), EINVAL);
-	assert_true(dup2(file, fd) == fd && !close(file) && !close(ends[0]) && !close(ends[1]));
+	assert_true(dup2(file, flush_fd) == flush_fd && !close(file) && !close(ends[0]) && !close(ends[1]));
 	write_pattern(0, PAGE, 1);
 	assert_int_equal(run(BLOCK_FLUSH, 0, 0, 0), EINVAL);
 	assert_int_equal(run(BLOCK_WRITE, BLOCK_FUA, 0, PAGE), EINVAL);
@@ -280,14 +368,19 @@ static int forbid_uring(void **state)
 	return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
-static enum kind kinds[] = {MEMORY, BUFFERED, DIRECT};
+static enum kind kinds[] = {MEMORY,           BUFFERED, DIRECT, UNMARKED + MEMORY, UNMARKED + BUFFERED,
+			    UNMARKED + DIRECT};
 
 #define ON(kind, test) ((struct CMUnitTest){#test " (" #kind ")", test, set_up, tear_down, &kinds[kind]})
 #define ALL_ON(kind)                                                                                         \
 	ON(kind, random_operations_agree_with_a_model),                                                      \
 		ON(kind, more_requests_than_any_queue_holds_all_finish),                                     \
-		ON(kind, holes_are_listed_and_reading_does_not_fill_them),                                   \
-		ON(kind, a_truncated_file_fails_reads_and_nothing_else), ON(kind, a_store_grows_in_place),   \
+		ON(kind, holes_are_listed_and_reading_does_not_fill_them), ON(kind, lost_blocks_stay_lost),  \
+		ON(UNMARKED + (kind), lost_blocks_stay_lost), ON(kind, a_cut_within_the_last_page_is_seen),  \
+		ON(kind, a_file_that_grew_back_is_not_trusted),                                              \
+		ON(kind, zeroes_in_a_file_that_grew_part_of_the_way_back_are_not_trusted),                   \
+		ON(kind, a_cut_among_writes_never_shows_as_zeroes),                                          \
+		ON(kind, a_flush_answers_for_lost_writes), ON(kind, a_store_grows_in_place),                 \
 		ON(kind, a_write_that_runs_out_of_room_fails_with_the_cause)
 
 int main(void)

@@ -1,0 +1,135 @@
+#include "store/length.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+
+#include "base/bytes.h"
+
+static bool has_shrunk(const struct length_guard *guard)
+{
+	return guard->intact < guard->size;
+}
+
+void length_guard_init(struct length_guard *guard, int fd, const struct file_traits *traits)
+{
+	*guard = (struct length_guard){.fd = fd,
+				       .is_device = traits->sector_size != 0,
+				       .block_size = traits->block_size,
+				       .size = traits->size,
+				       .intact = traits->size};
+}
+
+void length_guard_grow(struct length_guard *guard, uint64_t size)
+{
+	if (!has_shrunk(guard))
+		guard->intact = size;
+	guard->size = size;
+}
+
+/* What the kernel has cached, so that no server is waited for. With no answer, what is expected. */
+static uint64_t ask_kernel(const struct length_guard *guard)
+{
+	if (guard->is_device) {
+		/* A device that is unplugged or disconnected has no length, and may return whole. */
+		uint64_t bytes = 0;
+		return ioctl(guard->fd, BLKGETSIZE64, &bytes) == 0 && bytes ? bytes : guard->intact;
+	}
+	struct statx status;
+	bool known = statx(guard->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &status) == 0 &&
+		     (status.stx_mask & STATX_SIZE);
+	return known ? status.stx_size : guard->intact;
+}
+
+struct store_length length_guard_measure(struct length_guard *guard)
+{
+	/* The marker first: the length is then one from after the truncation. */
+	bool truncated = guard->marker.page.base && !marker_holds(&guard->marker);
+	uint64_t found = ask_kernel(guard);
+	if (truncated || found < guard->intact) {
+		/* If the file has or may have grown back, nothing says where it was cut. */
+		bool grew_back = found >= guard->intact || (!guard->is_device && found <= guard->writes_end);
+		guard->intact = grew_back ? 0 : align_down(found, guard->block_size);
+		marker_remove(&guard->marker);
+	}
+	return (struct store_length){.found = found, .intact = guard->intact};
+}
+
+void length_guard_mark(struct length_guard *guard, struct marker marker)
+{
+	length_guard_measure(guard);
+	if (has_shrunk(guard)) {
+		marker_remove(&marker);
+	} else if (marker.page.base) {
+		marker_remove(&guard->marker);
+		guard->marker = marker;
+	}
+}
+
+/* Whether the store still has everything before `end`. */
+static bool reaches(struct length_guard *guard, const struct block_request *block, uint64_t end)
+{
+	/* Past its end a device fails reads and writes by itself, but cuts other requests short. */
+	bool is_known = guard->is_device ? block->op == BLOCK_READ || block->op == BLOCK_WRITE
+					 : end <= guard->marker.offset && marker_holds(&guard->marker);
+	if (unlikely(!is_known))
+		length_guard_measure(guard);
+	return end <= guard->intact;
+}
+
+bool length_guard_admit(struct length_guard *guard, const struct block_request *block)
+{
+	if (block_op_modifies(block->op)) {
+		uint64_t end = block->offset + block->length;
+		if (unlikely(!reaches(guard, block, end)))
+			return false;
+		guard->writes++;
+		guard->writes_end = max64(guard->writes_end, end);
+	} else if (unlikely(block->op == BLOCK_FLUSH)) {
+		guard->flushing_end = guard->unflushed_end;
+		guard->unflushed_end = 0;
+	}
+	return true;
+}
+
+static bool has_blank_block(const struct length_guard *guard, const struct block_request *block)
+{
+	for (uint64_t at = 0; at < block->length; at += guard->block_size)
+		if (bytes_are_zero(block->data + at, guard->block_size))
+			return true;
+	return false;
+}
+
+/* Whoever copies the disk must read the lost blocks and fail, not skip them as holes. */
+static void hide_holes(struct block_request *block)
+{
+	struct block_extent *extents = (struct block_extent *)(void *)block->data;
+	for (uint32_t i = 0; i < block->extents; i++)
+		extents[i].hole = extents[i].zero = false;
+}
+
+int length_guard_settle(struct length_guard *guard, struct block_request *block, int error)
+{
+	if (unlikely(error))
+		length_guard_measure(guard);
+	uint64_t end = block->op == BLOCK_FLUSH ? guard->flushing_end : block->offset + block->length;
+	bool is_lost = end && !reaches(guard, block, end);
+	if (block_op_modifies(block->op)) {
+		if (--guard->writes == 0)
+			guard->writes_end = 0;
+		if (likely(!error && !is_lost))
+			guard->unflushed_end = max64(guard->unflushed_end, end);
+	}
+	if (likely(!has_shrunk(guard)))
+		return error;
+	if (block->op == BLOCK_STATUS) {
+		hide_holes(block);
+		return error;
+	}
+	/* Someone may have cut it shorter and extended it part of the way, so any zeroes may be a loss. */
+	if (is_lost || (block->op == BLOCK_READ && !error && has_blank_block(guard, block)))
+		return EIO;
+	return error;
+}

@@ -1,0 +1,117 @@
+//! Getting hold of a store: opening or creating it, and keeping others out. All of it may wait for a disk.
+
+use std::fmt::Display;
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::fs::FlockOperation;
+
+use crate::config::Lun;
+use crate::engine::disk::lock_description;
+use crate::text::escape_path;
+
+/// udev holds a device's lock for a moment after each change, and so does a LUN that is closing.
+const LOCK_ATTEMPTS: u32 = 10;
+const LOCK_PAUSE: Duration = Duration::from_millis(30);
+
+pub fn refusal(path: &Path, problem: impl Display) -> io::Error {
+    io::Error::other(format!("{} {problem}", escape_path(path)))
+}
+
+pub fn cannot(action: &str, path: &Path, cause: impl Into<io::Error>) -> io::Error {
+    io::Error::other(format!(
+        "cannot {action} {}: {}",
+        escape_path(path),
+        cause.into()
+    ))
+}
+
+pub fn open_or_create(path: &Path, config: &Lun, served_before: bool) -> io::Result<File> {
+    let kind = match fs::metadata(path) {
+        Ok(metadata) => metadata.file_type(),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => {
+            return create(path, config, served_before);
+        }
+        Err(cause) => return Err(cannot("open", path, cause)),
+    };
+    if !kind.is_file() && !kind.is_block_device() {
+        return Err(refusal(path, "is neither a file nor a block device"));
+    }
+    // On a block device O_EXCL fails if it is mounted or otherwise claimed, and then claims it.
+    let flags = if kind.is_file() { 0 } else { libc::O_EXCL };
+    let opened = File::options()
+        .read(true)
+        .write(!config.read_only)
+        .custom_flags(flags)
+        .open(path);
+    opened.map_err(|cause| match cause.kind() {
+        ErrorKind::ResourceBusy => {
+            refusal(path, "is mounted, or in use by another program or device")
+        }
+        _ => cannot("open", path, cause),
+    })
+}
+
+fn create(path: &Path, config: &Lun, served_before: bool) -> io::Result<File> {
+    if served_before {
+        let problem = "was served before and is now missing; bring it back, or to start a new disk, create an empty file there";
+        return Err(refusal(path, problem));
+    }
+    // A file must not take the name of a device that has yet to appear.
+    if config.read_only || (path.starts_with("/dev") && !path.starts_with("/dev/shm")) {
+        return Err(refusal(path, "does not exist"));
+    }
+    if config.size.is_none() {
+        return Err(refusal(
+            path,
+            "does not exist; set `size` to have it created",
+        ));
+    }
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty());
+    let create = || {
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path)?;
+        File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
+        io::Result::Ok(file)
+    };
+    create().map_err(|cause| cannot("create", path, cause))
+}
+
+/// Takes both kinds of lock, since on Linux neither sees the other.
+pub fn lock(file: &File, path: &Path, exclusive: bool) -> io::Result<()> {
+    let operation = match exclusive {
+        true => FlockOperation::NonBlockingLockExclusive,
+        false => FlockOperation::NonBlockingLockShared,
+    };
+    for _ in 0..LOCK_ATTEMPTS {
+        let locked = rustix::fs::flock(file, operation).map_err(io::Error::from);
+        match locked.and_then(|()| lock_description(file.as_fd(), exclusive)) {
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => std::thread::sleep(LOCK_PAUSE),
+            outcome => return outcome.map_err(|cause| cannot("lock", path, cause)),
+        }
+    }
+    Err(refusal(
+        path,
+        "is locked by another program, or by another LUN",
+    ))
+}
+
+pub fn open_again(path: &Path, first: &Metadata) -> io::Result<File> {
+    let opened = File::options().read(true).write(true).open(path);
+    let file = opened.map_err(|cause| cannot("open", path, cause))?;
+    let second = file.metadata()?;
+    if (first.dev(), first.ino()) != (second.dev(), second.ino()) {
+        return Err(refusal(path, "was replaced while it was being opened"));
+    }
+    Ok(file)
+}

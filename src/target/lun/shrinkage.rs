@@ -1,0 +1,93 @@
+//! Stores that have lost blocks. The core fails I/O to those while it has the store open. Here the loss
+//! is put on record, so that no reload or restart serves zeroes in their place.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::access::refusal;
+use super::identity::Memo;
+use crate::config::Lun;
+use crate::engine::sys;
+use crate::state::StateDir;
+use crate::text::{escape_path, format_size};
+
+/// What must be remembered of a store that has shrunk.
+#[derive(Clone)]
+pub struct Loss {
+    path: PathBuf,
+    memo: Memo,
+}
+
+impl Loss {
+    pub fn new(path: &Path, last: &Memo, intact: u64) -> Self {
+        let mut memo = last.clone();
+        memo.intact = Some(intact);
+        Self {
+            path: path.to_owned(),
+            memo,
+        }
+    }
+
+    pub fn record(&self, state: Option<&StateDir>) -> io::Result<()> {
+        self.memo.keep(state, &self.path)
+    }
+}
+
+/// The cause and the remedy, if the store of a LUN of `size` bytes has shrunk while it was served.
+pub fn describe(size: u64, stats: &sys::iserd_lun_stats) -> Option<String> {
+    let effect = match stats.intact {
+        intact if intact >= size => return None,
+        0 => "no block can be trusted, so all I/O fails".into(),
+        intact => format!("I/O beyond the first {intact} bytes fails"),
+    };
+    Some(format!(
+        "its store has shrunk or was truncated, and blocks are lost: {effect}; restore it from a backup, and reload"
+    ))
+}
+
+fn whole_blocks(bytes: u64, config: &Lun) -> u64 {
+    bytes - bytes % u64::from(config.block_size)
+}
+
+/// Whether the store of `memo`, now `found` bytes long, has every block that it ever had.
+pub fn is_whole(memo: &Memo, found: u64, config: &Lun) -> bool {
+    memo.intact.is_none() && found >= whole_blocks(memo.size, config)
+}
+
+/// Fails unless what is left of a store that has shrunk can be served, as a new disk, with no zeroes in
+/// the place of lost blocks.
+pub fn admit_remains(
+    memo: &Memo,
+    path: &Path,
+    found: u64,
+    config: &Lun,
+    state: Option<&StateDir>,
+) -> io::Result<()> {
+    // An empty file asks for a new disk. With `serial`, initiators would take that for the old one.
+    if found == 0 && config.serial.is_none() {
+        return Ok(());
+    }
+    let left = whole_blocks(found, config);
+    let intact = left.min(memo.intact.unwrap_or(left));
+    let has_grown_back = left > intact;
+    if !has_grown_back && left >= config.size.unwrap_or(1) {
+        return Ok(());
+    }
+    if memo.intact != Some(intact) {
+        // If this fails, the next attempt finds the store as short as now, and tries again.
+        let _ = Loss::new(path, memo, intact).record(state);
+    }
+    let record = state.map(|state| escape_path(&Memo::file(state, path)));
+    let alternative = match has_grown_back || left == 0 {
+        true => String::new(),
+        false => format!("; or to serve only the {left} bytes that are left, remove `size`"),
+    };
+    Err(refusal(
+        path,
+        format!(
+            "had {} and has shrunk since, so lost blocks would read as zeroes; restore it or accept that, and then remove {}{alternative}",
+            format_size(memo.size),
+            record.unwrap_or_default()
+        ),
+    ))
+}
