@@ -103,6 +103,8 @@ pub struct Lun {
     pub write_cache: bool,
     /// Printable ASCII. It sets the LUN's identity.
     pub serial: Option<String>,
+    /// `format = "raw"`: the store is served even if it looks like an image.
+    pub raw: bool,
 }
 
 /// What no two targets may have in common.
@@ -364,6 +366,15 @@ fn read_lun<'a>(
     let read_only = table.flag("read_only", false);
     let direct = table.flag("direct", false);
     let write_cache = table.flag("write_cache", true);
+    let raw = table.get("format").and_then(|value| {
+        value.parse(|format| match format.eq_ignore_ascii_case("raw") {
+            true => Ok(()),
+            false => Err(Invalid::new(
+                format!("iserd cannot serve the format {}", quote(format)),
+                "convert the image with `qemu-img convert -O raw`; the only value is \"raw\"",
+            )),
+        })
+    });
     Some(Lun {
         id: id?,
         path,
@@ -373,6 +384,7 @@ fn read_lun<'a>(
         direct,
         write_cache,
         serial,
+        raw: raw.is_some(),
     })
 }
 

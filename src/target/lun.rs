@@ -3,6 +3,7 @@
 mod access;
 mod backing;
 mod identity;
+mod image;
 mod keeper;
 mod shrinkage;
 mod sysfs;

@@ -11,6 +11,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::access::{cannot, lock, open_again, open_or_create, refusal};
 use super::identity::{Identity, Memo, file_fingerprint};
+use super::image;
 use super::shrinkage::{self, Loss};
 use super::sysfs::{self, Device};
 use crate::config::Lun;
@@ -43,6 +44,31 @@ pub struct Backing {
     /// `None` for memory.
     memo: Option<Memo>,
     traits: sys::iserd_lun_args,
+}
+
+/// A warning, if a LUN of `size` bytes on a store of `length` is not what its administrator may expect.
+pub fn size_warning(config: &Lun, size: u64, length: u64) -> Option<String> {
+    let left_out = length.saturating_sub(size);
+    let has_tail = (1..config.block_size.into()).contains(&left_out);
+    let warnings = [
+        (left_out > 0 && !has_tail).then(|| {
+            format!("only the first {} of its store are served; reload to serve the rest", format_size(size))
+        }),
+        has_tail.then(|| {
+            format!(
+                "the last {left_out} bytes of its store are left out, since they are no whole block of {}; to serve them, extend it to {} bytes",
+                config.block_size,
+                size + u64::from(config.block_size)
+            )
+        }),
+        config.size.is_some_and(|wanted| wanted < size).then(|| {
+            format!("`size` never shrinks a LUN, so {} of its store are served; raise or remove `size`", format_size(size))
+        }),
+    ];
+    warnings
+        .into_iter()
+        .flatten()
+        .reduce(|all, next| format!("{all}; also, {next}"))
 }
 
 fn narrow(value: u64) -> u32 {
@@ -97,14 +123,17 @@ impl Backing {
             Device::new(metadata.rdev()).fingerprint()
         };
         let same = last.as_ref().filter(|last| last.describes(&fingerprint));
-        let known = match same {
-            Some(memo) if shrinkage::is_whole(memo, found, &self.config) => Some(memo),
-            Some(memo) => {
-                shrinkage::admit_remains(memo, path, found, &self.config, state)?;
-                None
-            }
-            None => None,
+        let known = same.filter(|memo| shrinkage::is_whole(memo, found, &self.config));
+        let remains = match (same, known) {
+            (Some(memo), None) => shrinkage::admit_remains(memo, path, found, &self.config, state),
+            _ => Ok(()),
         };
+        // Once it has been served, it holds whatever initiators have written, images too.
+        let was_served = known.is_some_and(|memo| memo.size >= self.config.block_size.into());
+        if !was_served && !self.config.raw {
+            image::require_raw(&file, path, found)?;
+        }
+        remains?;
 
         if metadata.is_file() {
             self.inspect_file(&file, path, &metadata)?;

@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{error, info, warn};
 
-use super::backing::{Backing, Change};
+use super::backing::{Backing, Change, size_warning};
 use super::identity::Identity;
 use super::shrinkage::{self, Loss};
 use super::{Kept, LunStatus};
@@ -82,6 +82,7 @@ pub struct Keeper {
     wishes: watch::Receiver<Wish>,
     condition: watch::Sender<Condition>,
     logged_error: Option<String>,
+    logged_warning: Option<String>,
     /// The store is not opened again before the state folder has this.
     unrecorded: Option<Loss>,
     /// Held by blocking work, which may outlast the wait for it.
@@ -112,6 +113,7 @@ impl Keeper {
             wishes,
             condition,
             logged_error: None,
+            logged_warning: None,
             unrecorded: None,
             turn: Arc::default(),
         };
@@ -130,8 +132,9 @@ impl Keeper {
             match self.open(&wish).await {
                 Ok(None) => {}
                 Ok(Some(mut served)) => {
+                    self.check_size(&mut served, &wish.lun).await;
                     self.report(&wish, Some(&served), None);
-                    self.serve(&mut served).await;
+                    self.serve(&mut served, wish.clone()).await;
                     self.measure(&mut served).await;
                     self.condition.send_modify(|condition| condition.lun = None);
                     // Our descriptor goes first, so that the last close, which may wait, is the core's.
@@ -261,7 +264,7 @@ impl Keeper {
     }
 
     /// Returns when the LUN must be closed, for good or to be opened again.
-    async fn serve(&mut self, served: &mut Served) {
+    async fn serve(&mut self, served: &mut Served, mut wish: Wish) {
         let mut ticks = interval(MEASURE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -271,18 +274,20 @@ impl Keeper {
                     if changed.is_err() {
                         return;
                     }
-                    let wish = self.wishes.borrow_and_update().clone();
-                    match self.reload(served, &wish).await {
+                    wish = self.wishes.borrow_and_update().clone();
+                    let error = match self.reload(served, &wish).await {
                         Ok(false) => return,
-                        outcome => self.report(&wish, Some(served), outcome.err().map(|cause| cause.to_string())),
-                    }
+                        outcome => outcome.err().map(|cause| cause.to_string()),
+                    };
+                    self.check_size(served, &wish.lun).await;
+                    self.report(&wish, Some(served), error);
                 }
                 unsaved = served.lun.unsaved_reservations() => match unsaved {
                     Ok(reservations) => self.save(served, reservations).await,
                     Err(_) => return,
                 },
                 _ = ticks.tick(), if served.backing.is_lasting() => {
-                    self.measure(served).await;
+                    self.check_size(served, &wish.lun).await;
                     // A newer wish does not wait for a state disk that hangs.
                     let mut wishes = self.wishes.clone();
                     tokio::select! {
@@ -295,17 +300,25 @@ impl Keeper {
         }
     }
 
-    /// Takes note of a store that has shrunk.
-    async fn measure(&mut self, served: &mut Served) {
-        let Ok(stats) = served.lun.stats().await else {
-            return;
-        };
+    async fn check_size(&mut self, served: &mut Served, config: &config::Lun) {
+        let length = self.measure(served).await;
+        let warning = length.and_then(|length| size_warning(config, served.size, length));
+        if let Some(text) = warning.as_ref().filter(|_| warning != self.logged_warning) {
+            warn!("{}: {text}", self.name);
+        }
+        self.logged_warning = warning;
+    }
+
+    /// Returns the store's length, and takes note if it has shrunk.
+    async fn measure(&mut self, served: &mut Served) -> Option<u64> {
+        let stats = served.lun.stats().await.ok()?;
         if stats.intact < served.intact {
             served.intact = stats.intact;
             self.unrecorded = served.backing.loss(served.size, stats.intact);
             let cause = shrinkage::describe(served.size, &stats).unwrap_or_default();
             error!("{}: {cause}", self.name);
         }
+        Some(stats.length)
     }
 
     async fn record_loss(&mut self) -> io::Result<()> {
