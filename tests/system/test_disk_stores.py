@@ -94,6 +94,21 @@ def test_what_is_mounted_is_refused_until_it_is_not(host, guest):
     wait_until(lambda: peer.luns() == [1], "the device to be served")
 
 
+def test_a_served_device_is_left_to_udev_and_still_kept_from_others(host, guest):
+    (device, _), (busy, _), (image, file) = loop_devices(guest, 512, 512, 512)
+    tool = guest.spawn(f"exec 3<{busy}; flock 3; echo holding >&2; exec sleep 600")
+    tool.wait_log("holding")
+    guest.run(f"ln -s {device} alias; printf vhdxfile | dd of={file} conv=notrunc status=none")
+    paths = (device, guest.scratch / "alias", busy, image)
+    daemon, peer = serve(host, guest, *({"path": path} for path in paths), up=())
+    for lun, cause in {"[12]": "in use by another program", 3: "locked", 4: "VHDX image"}.items():
+        daemon.wait_log(f"LUN {lun} is down.*{cause}")
+    daemon.wait_log("LUN [12] serves")
+    assert peer.luns() in ([1], [2])
+    # udev takes the first before it runs its rules, and the second to read a partition table again.
+    guest.run(f"flock --nonblock --shared {device} true; flock --nonblock --exclusive {device} true")
+
+
 def test_a_device_that_shrank_does_not_get_its_blocks_back(host, guest):
     (first, first_file), (second, second_file) = loop_devices(guest, 512, 512)
     daemon, peer = serve(host, guest, {"path": first}, {"path": second, "direct": True})

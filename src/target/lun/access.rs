@@ -8,13 +8,13 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::FlockOperation;
+use rustix::fs::{FlockOperation, flock};
 
 use crate::config::Lun;
 use crate::engine::disk::lock_description;
 use crate::text::escape_path;
 
-/// udev holds a device's lock for a moment after each change, and so does a LUN that is closing.
+/// A LUN that is closing holds its locks for a moment.
 const LOCK_ATTEMPTS: u32 = 10;
 const LOCK_PAUSE: Duration = Duration::from_millis(30);
 
@@ -88,14 +88,24 @@ fn create(path: &Path, config: &Lun, served_before: bool) -> io::Result<File> {
 }
 
 /// Takes both kinds of lock, since on Linux neither sees the other.
+///
+/// udev leaves a block device alone while someone else has its `flock`, and tools wait for that lock. So
+/// there it is only tried, in udev's own way, to find a tool at work. O_EXCL keeps other LUNs out.
 pub fn lock(file: &File, path: &Path, exclusive: bool) -> io::Result<()> {
-    let operation = match exclusive {
-        true => FlockOperation::NonBlockingLockExclusive,
-        false => FlockOperation::NonBlockingLockShared,
+    let is_device = file.metadata()?.file_type().is_block_device();
+    let attempt = || {
+        if exclusive && !is_device {
+            flock(file, FlockOperation::NonBlockingLockExclusive)?;
+        } else {
+            flock(file, FlockOperation::NonBlockingLockShared)?;
+        }
+        if is_device {
+            flock(file, FlockOperation::Unlock)?;
+        }
+        lock_description(file.as_fd(), exclusive)
     };
     for _ in 0..LOCK_ATTEMPTS {
-        let locked = rustix::fs::flock(file, operation).map_err(io::Error::from);
-        match locked.and_then(|()| lock_description(file.as_fd(), exclusive)) {
+        match attempt() {
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => std::thread::sleep(LOCK_PAUSE),
             outcome => return outcome.map_err(|cause| cannot("lock", path, cause)),
         }
