@@ -3,32 +3,33 @@
 //! Each record is a JSON file, `{"version": N, "data": ...}`, that is replaced atomically. A
 //! record of a version that this build does not know is neither read nor overwritten.
 
+mod identity;
+mod lock;
 #[cfg(test)]
 mod tests;
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rustix::fs::{FlockOperation, flock};
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::config::Initiator;
+pub use self::identity::HostIdentity;
+use self::lock::Lock;
 use crate::text::{escape, escape_path};
 
-const IDENTITY: Record = Record {
-    folder: "",
-    version: 1,
-};
-const IDENTITY_KEY: &str = "identity";
+/// A file that only holds disk space, for records that must be written when the disk is full.
+const SPARE: &str = "spare";
+const SPARE_SIZE: u64 = 64 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StateError {
-    #[error("cannot {action} {}: {cause}; `state_dir` must be a folder that iserd may write to", escape_path(.path))]
+    #[error("cannot {action} {}: {cause}; {}", escape_path(.path), remedy(.cause))]
     Io {
         action: &'static str,
         path: PathBuf,
@@ -47,6 +48,32 @@ pub enum StateError {
         path: PathBuf,
         cause: serde_json::Error,
     },
+}
+
+impl StateError {
+    /// Whether the folder's disk is full or has turned read-only, so that the config is not at fault.
+    pub fn is_disk_fault(&self) -> bool {
+        matches!(self, Self::Io { cause, .. } if is_disk_fault(cause))
+    }
+}
+
+fn is_full(cause: &io::Error) -> bool {
+    matches!(
+        cause.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
+}
+
+fn is_disk_fault(cause: &io::Error) -> bool {
+    is_full(cause) || cause.kind() == ErrorKind::ReadOnlyFilesystem
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    if is_full(cause) {
+        "make room on the state folder's disk"
+    } else {
+        "`state_dir` must be a folder that iserd may write to"
+    }
 }
 
 fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateError {
@@ -77,7 +104,7 @@ impl Record {
 
     fn read<T: DeserializeOwned>(self, path: &Path) -> Result<Option<T>, StateError> {
         let bytes = match fs::read(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             other => other.map_err(failed("read", path))?,
         };
         #[derive(Deserialize)]
@@ -106,40 +133,16 @@ impl Record {
 pub struct StateDir {
     path: PathBuf,
     /// Holds the lock against other daemons. The mutex orders this daemon's own writers.
-    lock: Arc<Mutex<File>>,
+    lock: Arc<Mutex<Lock>>,
 }
 
 impl StateDir {
     /// Creates the folder if need be, open to its owner only, and locks it.
     pub fn open(path: &Path) -> Result<Self, StateError> {
         create_folder(path)?;
-        let lock_path = path.join("lock");
-        let mut lock = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(&lock_path)
-            .map_err(failed("open", &lock_path))?;
-        match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
-            Err(rustix::io::Errno::WOULDBLOCK) => {
-                return Err(StateError::Locked {
-                    path: path.to_owned(),
-                    holder: lock_holder(&mut lock),
-                });
-            }
-            other => other
-                .map_err(io::Error::from)
-                .map_err(failed("lock", &lock_path))?,
-        }
-        // Padded, so that it covers whatever an earlier holder wrote.
-        let pid = format!("{:<10}\n", std::process::id());
-        lock.write_all_at(pid.as_bytes(), 0)
-            .map_err(failed("write", &lock_path))?;
         Ok(Self {
             path: path.to_owned(),
-            lock: Arc::new(Mutex::new(lock)),
+            lock: Arc::new(Mutex::new(Lock::take(path)?)),
         })
     }
 
@@ -166,7 +169,7 @@ impl StateDir {
     pub fn read_all<T: DeserializeOwned>(&self, record: Record) -> Result<Vec<T>, StateError> {
         let folder = self.path.join(record.folder);
         let entries = match fs::read_dir(&folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             other => other.map_err(failed("list", &folder))?,
         };
         let mut all = Vec::new();
@@ -182,7 +185,8 @@ impl StateDir {
         Ok(all)
     }
 
-    /// Replaces the record under `key`. It is on stable storage when this returns.
+    /// Replaces the record under `key`. It is on stable storage when this returns. A write that changes
+    /// nothing needs no room on the disk.
     pub fn write<T: Serialize>(
         &self,
         record: Record,
@@ -190,6 +194,54 @@ impl StateDir {
         data: &T,
     ) -> Result<(), StateError> {
         let _writing = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        self.replace(record, key, data)
+    }
+
+    /// [`Self::write`], which on a full disk takes the room that [`Self::set_room_aside`] holds.
+    pub fn write_urgently<T: Serialize>(
+        &self,
+        record: Record,
+        key: &str,
+        data: &T,
+    ) -> Result<(), StateError> {
+        let _writing = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut outcome = self.replace(record, key, data);
+        if matches!(&outcome, Err(StateError::Io { cause, .. }) if is_full(cause))
+            && fs::remove_file(self.path.join(SPARE)).is_ok()
+        {
+            // Some file systems reuse blocks only once their release is stable.
+            let _ = sync_folder(&self.path);
+            outcome = self.replace(record, key, data);
+        }
+        self.fill_spare();
+        outcome
+    }
+
+    /// Holds some room for [`Self::write_urgently`], as far as the disk has any.
+    pub fn set_room_aside(&self) {
+        let _writing = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        self.fill_spare();
+    }
+
+    fn fill_spare(&self) {
+        const STEP: u64 = 4096;
+        let mut options = File::options();
+        let Ok(file) = options
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(self.path.join(SPARE))
+        else {
+            return;
+        };
+        let mut size = file.metadata().map_or(0, |metadata| metadata.len());
+        while size < SPARE_SIZE && fallocate(&file, FallocateFlags::empty(), size, STEP).is_ok() {
+            size += STEP;
+        }
+    }
+
+    /// With the writers' mutex held.
+    fn replace<T: Serialize>(&self, record: Record, key: &str, data: &T) -> Result<(), StateError> {
         let path = record.path(&self.path, key);
         record.read::<IgnoredAny>(&path)?;
         let folder = self.path.join(record.folder);
@@ -201,6 +253,9 @@ impl StateDir {
                 data,
             })?;
             bytes.push(b'\n');
+            if fs::read(&path).is_ok_and(|stored| stored == bytes) {
+                return Ok(());
+            }
             let mut file = File::options()
                 .write(true)
                 .create(true)
@@ -211,8 +266,22 @@ impl StateDir {
             file.sync_all()?;
             fs::rename(&temporary, &path)
         };
-        replace().map_err(failed("write", &path))?;
+        replace()
+            .inspect_err(|_| drop(fs::remove_file(&temporary)))
+            .map_err(failed("write", &path))?;
+        // Also if nothing changed: the last write may have failed at this step.
         sync_folder(&folder)
+    }
+
+    /// Gives a record another key, which takes no room on the disk. Returns whether there was one.
+    pub fn rename(&self, record: Record, from: &str, to: &str) -> Result<bool, StateError> {
+        let _writing = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let path = record.path(&self.path, from);
+        match fs::rename(&path, record.path(&self.path, to)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            other => other.map_err(failed("rename", &path))?,
+        }
+        sync_folder(&self.path.join(record.folder)).map(|()| true)
     }
 
     /// Removes the record under `key`, if there is one.
@@ -224,84 +293,6 @@ impl StateDir {
         }
         fs::remove_file(&path).map_err(failed("remove", &path))?;
         sync_folder(&self.path.join(record.folder))
-    }
-
-    /// Gives a record another key, which takes no room on the disk. Returns whether there was one.
-    pub fn rename(&self, record: Record, from: &str, to: &str) -> Result<bool, StateError> {
-        let _writing = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
-        let path = record.path(&self.path, from);
-        match fs::rename(&path, record.path(&self.path, to)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            other => other.map_err(failed("rename", &path))?,
-        }
-        sync_folder(&self.path.join(record.folder)).map(|()| true)
-    }
-
-    /// The daemon's identity. The default is stored on first use, so that it outlives a change of
-    /// host name or a move of the folder.
-    pub fn identity(&self, configured: &Initiator) -> Result<HostIdentity, StateError> {
-        let identity = match self.read(IDENTITY, IDENTITY_KEY)? {
-            Some(stored) => stored,
-            None => {
-                let derived = HostIdentity::derive(&self.path);
-                self.write(IDENTITY, IDENTITY_KEY, &derived)?;
-                derived
-            }
-        };
-        Ok(identity.overridden_by(configured))
-    }
-}
-
-/// Who this host is to its targets.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HostIdentity {
-    pub initiator_name: String,
-    #[serde(with = "hex")]
-    pub srp_port_id: [u8; 16],
-    /// The source of ISIDs that stay the same across restarts.
-    pub isid_seed: u64,
-}
-
-impl HostIdentity {
-    /// What [`StateDir::identity`] returns, or will on its first run. Takes no lock and creates
-    /// nothing.
-    pub fn peek(state_dir: &Path, configured: &Initiator) -> Result<Self, StateError> {
-        let stored = IDENTITY.read(&IDENTITY.path(state_dir, IDENTITY_KEY))?;
-        Ok(stored
-            .unwrap_or_else(|| Self::derive(state_dir))
-            .overridden_by(configured))
-    }
-
-    /// A hash, since the machine ID is not meant to be seen on the network. The host name tells
-    /// apart clones of one image, and the folder tells apart daemons on one host.
-    fn derive(state_dir: &Path) -> Self {
-        let machine_id = fs::read("/etc/machine-id").unwrap_or_default();
-        let system = rustix::system::uname();
-        let folder = resolve_links(state_dir);
-        let mut hash = Sha256::new();
-        for part in [
-            b"iserd",
-            machine_id.trim_ascii(),
-            system.nodename().to_bytes(),
-            folder.as_os_str().as_encoded_bytes(),
-        ] {
-            hash.update(part);
-            hash.update([0]);
-        }
-        let hash: [u8; 32] = hash.finalize().into();
-        Self {
-            initiator_name: format!("iqn.2026-01.local.iserd:{}", hex::encode(&hash[..8])),
-            srp_port_id: std::array::from_fn(|index| hash[8 + index]),
-            isid_seed: u64::from_be_bytes(std::array::from_fn(|index| hash[24 + index])),
-        }
-    }
-
-    fn overridden_by(self, configured: &Initiator) -> Self {
-        Self {
-            initiator_name: configured.name.clone().unwrap_or(self.initiator_name),
-            srp_port_id: configured.srp_port_id.unwrap_or(self.srp_port_id),
-            isid_seed: self.isid_seed,
-        }
     }
 }
 
@@ -324,35 +315,6 @@ pub fn file_name(key: &str) -> String {
         name += &format!("+{}", hex::encode(&Sha256::digest(key)[..16]));
     }
     name
-}
-
-/// The canonical form of a path whose last parts may not exist yet.
-fn resolve_links(path: &Path) -> PathBuf {
-    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let resolve = |base: &Path| {
-        Some(
-            base.canonicalize()
-                .ok()?
-                .join(path.strip_prefix(base).ok()?),
-        )
-    };
-    path.ancestors()
-        .find_map(resolve)
-        .unwrap_or_else(|| path.clone())
-        .components()
-        .collect()
-}
-
-fn lock_holder(lock: &mut File) -> String {
-    let mut text = String::new();
-    match lock
-        .read_to_string(&mut text)
-        .ok()
-        .and_then(|_| text.trim().parse::<u32>().ok())
-    {
-        Some(pid) => format!("another iserd (process {pid})"),
-        None => "another iserd".into(),
-    }
 }
 
 fn create_folder(path: &Path) -> Result<(), StateError> {

@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use super::{HostIdentity, Record, StateDir, StateError, file_name};
 use crate::config::Initiator;
@@ -32,6 +32,18 @@ fn records_are_written_replaced_and_removed() {
         state.path().metadata().unwrap().permissions().mode() & 0o777,
         0o700
     );
+}
+
+#[test]
+fn a_write_that_changes_nothing_leaves_the_file_alone() {
+    let (_parent, state) = open();
+    let inode = |value| {
+        state.write(NOTES, "a", &value).unwrap();
+        state.file(NOTES, "a").metadata().unwrap().ino()
+    };
+    let first = inode(1);
+    assert_eq!(inode(1), first);
+    assert_ne!(inode(2), first);
 }
 
 #[test]
@@ -81,6 +93,12 @@ fn one_daemon_at_a_time_has_the_folder() {
             .to_string()
             .contains(&format!("process {}", std::process::id()))
     );
+    // As on a disk that had no room for the file.
+    fs::remove_file(path.join("lock")).unwrap();
+    assert!(matches!(
+        StateDir::open(&path),
+        Err(StateError::Locked { .. })
+    ));
     drop(state);
     StateDir::open(&path).unwrap();
 }

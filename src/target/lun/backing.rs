@@ -44,6 +44,8 @@ pub struct Backing {
     /// `None` for memory.
     memo: Option<Memo>,
     traits: sys::iserd_lun_args,
+    /// Why it was opened smaller than it is.
+    pub shortfall: Option<String>,
 }
 
 /// A warning, if a LUN of `size` bytes on a store of `length` is not what its administrator may expect.
@@ -85,6 +87,7 @@ impl Backing {
             file: None,
             for_flushes: None,
             memo: None,
+            shortfall: None,
             traits: sys::iserd_lun_args {
                 block_size: config.block_size,
                 writable: (config.path.is_none() || !config.read_only).into(),
@@ -145,17 +148,27 @@ impl Backing {
         }
         self.file = Some(file);
 
-        // Kept before the file grows, or a crash in between would hide that it had been cut short.
         let memo = match known {
-            Some(memo) => memo.with_size(found),
-            None => Memo::succeed(last.as_ref(), path, fingerprint, found)?,
+            Some(memo) => memo.clone(),
+            None => {
+                // Kept before the file grows, or a crash in between would hide that it had been cut short.
+                let memo = Memo::succeed(last.as_ref(), path, fingerprint, found)?;
+                memo.keep(state, path)?;
+                memo
+            }
         };
-        if last.as_ref() != Some(&memo) {
-            memo.keep(state, path)?;
-        }
-        let size = self.extend(&self.config, found)?;
-        if size > found {
-            memo.with_size(size).keep(state, path)?;
+        let mut size = self.extend(&self.config, found)?;
+        if size > memo.size
+            && let Err(cause) = memo.with_size(size).keep(state, path)
+        {
+            if !was_served {
+                return Err(cause);
+            }
+            // The loss of blocks that are not on record could go unnoticed.
+            size = memo.size - memo.size % u64::from(self.config.block_size);
+            self.shortfall = Some(format!(
+                "it keeps its earlier size until a reload succeeds: {cause}"
+            ));
         }
         self.traits.settings.size = size;
         let derived = self.memo.insert(memo).identity();

@@ -1,0 +1,111 @@
+//! The names by which targets know this host.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tracing::warn;
+
+use super::{Record, StateDir, StateError};
+use crate::config::Initiator;
+
+const IDENTITY: Record = Record {
+    folder: "",
+    version: 1,
+};
+const IDENTITY_KEY: &str = "identity";
+
+impl StateDir {
+    /// The daemon's identity. The default is stored on first use, so that it outlives a change of
+    /// host name or a move of the folder.
+    pub fn identity(&self, configured: &Initiator) -> Result<HostIdentity, StateError> {
+        let identity = match self.read(IDENTITY, IDENTITY_KEY)? {
+            Some(stored) => stored,
+            None => {
+                let derived = HostIdentity::derive(&self.path);
+                match self.write(IDENTITY, IDENTITY_KEY, &derived) {
+                    // The next start derives the same, and tries again.
+                    Err(cause) if cause.is_disk_fault() => {
+                        warn!(
+                            "until this is mended, a new host name changes the initiator's identity: {cause}"
+                        );
+                    }
+                    other => other?,
+                }
+                derived
+            }
+        };
+        Ok(identity.overridden_by(configured))
+    }
+}
+
+/// Who this host is to its targets.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostIdentity {
+    pub initiator_name: String,
+    #[serde(with = "hex")]
+    pub srp_port_id: [u8; 16],
+    /// The source of ISIDs that stay the same across restarts.
+    pub isid_seed: u64,
+}
+
+impl HostIdentity {
+    /// What [`StateDir::identity`] returns, or will on its first run. Takes no lock and creates
+    /// nothing.
+    pub fn peek(state_dir: &Path, configured: &Initiator) -> Result<Self, StateError> {
+        let stored = IDENTITY.read(&IDENTITY.path(state_dir, IDENTITY_KEY))?;
+        Ok(stored
+            .unwrap_or_else(|| Self::derive(state_dir))
+            .overridden_by(configured))
+    }
+
+    /// A hash, since the machine ID is not meant to be seen on the network. The host name tells
+    /// apart clones of one image, and the folder tells apart daemons on one host.
+    fn derive(state_dir: &Path) -> Self {
+        let machine_id = fs::read("/etc/machine-id").unwrap_or_default();
+        let system = rustix::system::uname();
+        let folder = resolve_links(state_dir);
+        let mut hash = Sha256::new();
+        for part in [
+            b"iserd",
+            machine_id.trim_ascii(),
+            system.nodename().to_bytes(),
+            folder.as_os_str().as_encoded_bytes(),
+        ] {
+            hash.update(part);
+            hash.update([0]);
+        }
+        let hash: [u8; 32] = hash.finalize().into();
+        Self {
+            initiator_name: format!("iqn.2026-01.local.iserd:{}", hex::encode(&hash[..8])),
+            srp_port_id: std::array::from_fn(|index| hash[8 + index]),
+            isid_seed: u64::from_be_bytes(std::array::from_fn(|index| hash[24 + index])),
+        }
+    }
+
+    fn overridden_by(self, configured: &Initiator) -> Self {
+        Self {
+            initiator_name: configured.name.clone().unwrap_or(self.initiator_name),
+            srp_port_id: configured.srp_port_id.unwrap_or(self.srp_port_id),
+            isid_seed: self.isid_seed,
+        }
+    }
+}
+
+/// The canonical form of a path whose last parts may not exist yet.
+fn resolve_links(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let resolve = |base: &Path| {
+        Some(
+            base.canonicalize()
+                .ok()?
+                .join(path.strip_prefix(base).ok()?),
+        )
+    };
+    path.ancestors()
+        .find_map(resolve)
+        .unwrap_or_else(|| path.clone())
+        .components()
+        .collect()
+}

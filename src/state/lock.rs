@@ -1,0 +1,78 @@
+//! Keeping a second daemon out of the state folder. It needs no room on the disk.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::{FlockOperation, flock};
+
+use super::{StateError, failed, is_disk_fault};
+
+/// Both are locked. Earlier releases and other hosts see only the file's lock, but a disk that is full
+/// may not let the file be made.
+#[derive(Debug)]
+pub struct Lock {
+    _folder: File,
+    _file: Option<File>,
+}
+
+fn open_file(path: &Path) -> io::Result<Option<File>> {
+    let opened = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(path);
+    match opened {
+        Err(cause) if is_disk_fault(&cause) => match File::open(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            other => other.map(Some),
+        },
+        other => other.map(Some),
+    }
+}
+
+fn holder(path: &Path) -> String {
+    let text = fs::read_to_string(path).unwrap_or_default();
+    match text.trim().parse::<u32>() {
+        Ok(pid) => format!("another iserd (process {pid})"),
+        Err(_) => "another iserd".into(),
+    }
+}
+
+impl Lock {
+    pub fn take(root: &Path) -> Result<Self, StateError> {
+        let path = root.join("lock");
+        let file = open_file(&path).map_err(failed("open", &path))?;
+        let folder = File::open(root).map_err(failed("open", root))?;
+        let locked = || StateError::Locked {
+            path: root.to_owned(),
+            holder: holder(&path),
+        };
+        let take =
+            |file| flock(file, FlockOperation::NonBlockingLockExclusive).map_err(io::Error::from);
+        match take(&folder) {
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Err(locked()),
+            // Not every file system locks folders.
+            Err(cause) if file.is_none() => return Err(failed("lock", root)(cause)),
+            _ => {}
+        }
+        if let Some(file) = &file {
+            take(file).map_err(|cause| match cause.kind() {
+                ErrorKind::WouldBlock => locked(),
+                _ => failed("lock", &path)(cause),
+            })?;
+            // Only for the message above. Padded, so that it covers whatever an earlier holder wrote.
+            let pid = format!("{:<10}\n", std::process::id());
+            if file.write_all_at(pid.as_bytes(), 0).is_err() {
+                let _ = file.set_len(0);
+            }
+        }
+        Ok(Self {
+            _folder: folder,
+            _file: file,
+        })
+    }
+}
