@@ -29,6 +29,12 @@ pub struct Reservations {
     /// SPC's code; 0 if there are only registrations.
     pub reservation_type: u16,
     pub registrations: Vec<Registration>,
+    /// PRgeneration. Records of the first release have none.
+    #[serde(default)]
+    pub generation: u32,
+    /// APTPL. The folder that holds the record says so.
+    #[serde(skip)]
+    pub through_power_loss: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,7 +79,9 @@ impl Reservations {
         let count = u32::try_from(self.registrations.len()).unwrap_or(u32::MAX);
         let mut bytes = count.to_ne_bytes().to_vec();
         bytes.extend(self.reservation_type.to_ne_bytes());
-        bytes.extend(1_u16.to_ne_bytes());
+        bytes.extend(u16::from(self.through_power_loss).to_ne_bytes());
+        bytes.extend(self.generation.to_ne_bytes());
+        bytes.resize(size_of::<sys::iserd_reservations>(), 0);
         for registration in &self.registrations {
             registration.encode(&mut bytes);
         }
@@ -120,9 +128,9 @@ impl DiskLun {
         self.0.call(sys::ISERD_OP_DISK_LUN_STATS).value().await
     }
 
-    /// Waits for reservations that must be saved, or with `None` erased. Abandoning the wait loses
-    /// nothing. An initiator's command then waits for [`Self::reservations_saved`].
-    pub async fn unsaved_reservations(&self) -> Result<Option<Reservations>, Error> {
+    /// Waits for reservations that must be saved. Abandoning the wait loses nothing.
+    /// An initiator's command then waits for [`Self::reservations_saved`].
+    pub async fn unsaved_reservations(&self) -> Result<Reservations, Error> {
         let reply = self.0.call(sys::ISERD_OP_DISK_LUN_WATCH).send().await?;
         let (head, rest) = reply.split::<sys::iserd_reservations>()?;
         let registrations = rest
@@ -130,10 +138,12 @@ impl DiskLun {
             .map(Registration::decode)
             .collect::<Option<_>>()
             .ok_or_else(|| io::Error::other("the engine's reply is too short"))?;
-        Ok((head.persistent != 0).then_some(Reservations {
+        Ok(Reservations {
             reservation_type: head.type_,
             registrations,
-        }))
+            generation: head.generation,
+            through_power_loss: head.persistent != 0,
+        })
     }
 
     pub fn reservations_saved(&self, succeeded: bool) {

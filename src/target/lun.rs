@@ -5,6 +5,7 @@ mod backing;
 mod identity;
 mod image;
 mod keeper;
+mod reservations;
 mod shrinkage;
 mod sysfs;
 
@@ -37,7 +38,7 @@ pub struct LunStatus {
     pub size: u64,
     pub block_size: u32,
     pub serial: String,
-    /// Why it is not served, or not as configured, or has shrunk, or can no longer be flushed.
+    /// Why it is not served, or not as configured, or what has gone wrong with its store or its records.
     pub error: Option<String>,
     pub io: sys::iserd_io_stats,
 }
@@ -118,8 +119,12 @@ impl Disks {
         let mut all = Vec::new();
         for kept in self.luns.values() {
             let Condition {
-                mut status, lun, ..
+                mut status,
+                lun,
+                save_error,
+                ..
             } = kept.condition.borrow().clone();
+            status.error = status.error.or(save_error);
             if let Some(lun) = lun
                 && let Ok(stats) = lun.stats().await
             {

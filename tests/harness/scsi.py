@@ -5,8 +5,8 @@ import struct
 from .raw import FINAL, GOOD, SIMPLE, TEST_UNIT_READY, WRITES
 
 CONFLICT = 0x18
-REGISTER, RESERVE, RELEASE = 0, 1, 2
-EXCLUSIVE_ACCESS = 3
+REGISTER, RESERVE, RELEASE, PREEMPT = 0, 1, 2, 4
+WRITE_EXCLUSIVE, EXCLUSIVE_ACCESS = 1, 3
 # Sense keys, each with its code and qualifier.
 WRITE_ERROR, READ_ERROR = (3, 0x0C00), (3, 0x1100)
 NO_SUCH_LUN, CAPACITY_CHANGED = (5, 0x2500), (6, 0x2A09)
@@ -57,6 +57,16 @@ def unmap(peer, lba, blocks, lun=1):
 def reserve_out(peer, action, key=0, new_key=0, kind=0, persist=False):
     parameters = struct.pack(">QQ4xB3x", key, new_key, persist)
     return send(peer, struct.pack(">BBBxxIx", 0x5F, action, kind, len(parameters)), parameters)
+
+
+def reserve(peer, key, persist=False):
+    """Registers, and takes exclusive access."""
+    assert reserve_out(peer, REGISTER, new_key=key, persist=persist).status == GOOD
+    assert reserve_out(peer, RESERVE, key, kind=EXCLUSIVE_ACCESS).status == GOOD
+
+
+def generation(peer):
+    return int.from_bytes(ask(peer, struct.pack(">B6xHx", 0x5E, 255))[:4])
 
 
 def registered_keys(peer):

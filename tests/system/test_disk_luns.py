@@ -1,11 +1,10 @@
-"""A LUN's identity, reservations and store, across restarts and reloads."""
+"""A LUN's identity and store, across restarts and reloads."""
 
 import fcntl
-import json
 import os
 
 from harness import MiB, pattern, scsi, wait_until
-from harness.bench import OTHER, Bench
+from harness.bench import Bench
 from harness.daemon import ONE_WAY, Daemon
 from harness.raw import GOOD, TEST_UNIT_READY, Raw
 from harness.served import Served
@@ -116,42 +115,6 @@ def test_a_file_truncated_under_the_daemon_fails_reads_and_loses_its_identity(be
     bench.reload()
     bench.daemon.wait_log("LUN 1 serves", 2)
     assert scsi.naa(peer) != identity
-
-
-def reserve(peer, persist):
-    assert scsi.reserve_out(peer, scsi.REGISTER, new_key=0xA1, persist=persist).status == GOOD
-    assert scsi.reserve_out(peer, scsi.RESERVE, 0xA1, kind=scsi.EXCLUSIVE_ACCESS).status == GOOD
-
-
-def test_reservations_outlast_a_restart_only_if_asked_to(bench):
-    reserve(bench.restart(), persist=False)
-    holder = bench.restart()
-    assert scsi.registered_keys(holder) == []
-
-    reserve(holder, persist=True)
-    holder = bench.restart()
-    assert scsi.registered_keys(holder) == [0xA1]
-    assert bench.login(OTHER).write(0, DATA).status == scsi.CONFLICT
-    assert holder.write(0, DATA).status == GOOD
-
-    assert scsi.reserve_out(holder, scsi.REGISTER, 0xA1, 0xA2, persist=False).status == GOOD
-    assert scsi.registered_keys(bench.restart()) == []
-
-
-def test_reservations_that_cannot_be_saved_or_read_are_not_forgotten(bench):
-    holder = bench.restart()
-    reserve(holder, persist=True)
-    (record,) = (bench.daemon.state_dir / "reservations").iterdir()
-    saved = record.read_text()
-    record.write_text(json.dumps({"version": 99}))
-    assert scsi.reserve_out(holder, scsi.RELEASE, 0xA1, kind=scsi.EXCLUSIVE_ACCESS).status != GOOD
-    assert bench.login(OTHER).write(0, DATA).status == scsi.CONFLICT
-
-    peer = bench.restart(luns=())
-    bench.daemon.wait_log("LUN 1 is down.*version 99")
-    record.write_text(saved)
-    wait_until(lambda: scsi.is_ready(peer), "the LUN to be served")
-    assert scsi.registered_keys(peer) == [0xA1]
 
 
 def test_a_copy_reaches_another_target_only_behind_the_same_checks(host):

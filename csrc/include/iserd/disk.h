@@ -57,13 +57,15 @@ struct iserd_registration {
 
 /*
  * DISK_LUN_WATCH replies with this, followed by `count` registrations, when persistent reservations must
- * be saved; or erased, if `persistent` is clear. The command that changes them waits for DISK_LUN_SAVED,
- * whose uint32_t argument says whether that worked.
+ * be saved. The command that changes them waits for DISK_LUN_SAVED, whose uint32_t argument says whether
+ * that worked.
  */
 struct iserd_reservations {
 	uint32_t count;
-	uint16_t type; /* 0: not reserved */
-	uint16_t persistent;
+	uint16_t type;       /* 0: not reserved */
+	uint16_t persistent; /* APTPL: they outlive a power loss too, and not only the daemon */
+	uint32_t generation;
+	uint32_t unused; /* aligns the registrations */
 };
 
 /* DISK_LUN_SIMULATE, on a simulated store. DISK_LUN_CRASH makes it lose its unflushed writes. */

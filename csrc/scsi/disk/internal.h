@@ -79,7 +79,6 @@ struct disk_lun {
 
 	struct disk_nexus *reserved_by; /* with RESERVE */
 	struct disk_reservations *reservations;
-	uint32_t generation;
 	struct reservation_change *saving;
 
 	struct arena scratch_memory;

@@ -105,7 +105,7 @@ void release_run(struct disk_task *task)
 static void reply_header(struct disk_task *task, uint32_t length)
 {
 	uint8_t header[8];
-	put_be32(header, task->lun->generation);
+	put_be32(header, task->lun->reservations->head.generation);
 	put_be32(header + 4, length);
 	task_reply(task, header, sizeof header);
 }

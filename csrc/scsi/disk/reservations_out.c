@@ -1,6 +1,7 @@
 /*
- * PERSISTENT RESERVE OUT. A command works on a copy of the state, which is saved if it must be and only then
- * takes effect. So one that fails changes nothing, and no initiator sees what a restart could undo.
+ * PERSISTENT RESERVE OUT. A command works on a copy of the state, which is saved, unless the LUN ends with
+ * the daemon, and only then takes effect. So one that fails changes nothing, and no initiator sees what a
+ * restart could undo.
  */
 #include <stdlib.h>
 
@@ -233,6 +234,8 @@ static bool prepare(struct reservation_change *change)
 	if (!actions[change->action](change))
 		return false;
 	compact(change->next);
+	if (change->action != RESERVE && change->action != RELEASE)
+		change->next->head.generation++;
 	return true;
 }
 
@@ -269,8 +272,6 @@ static void commit(struct reservation_change *change)
 	struct disk_reservations *old = lun->reservations;
 	lun->reservations = change->next;
 	change->next = old;
-	if (change->action != RESERVE && change->action != RELEASE)
-		lun->generation++;
 	list_for_each(nexus, &lun->target->nexuses, struct disk_nexus, node)
 		notify(change, nexus, lun);
 	if (change->action != PREEMPT_AND_ABORT) {
@@ -313,8 +314,7 @@ void reservations_out_run(struct disk_task *task)
 	*change = (struct reservation_change){.task = task, .action = task->cdb[1] & 7, .next = next};
 	if (!prepare(change)) {
 		end(change);
-	} else if ((current->persistent || next->head.persistent) &&
-		   memcmp(next, lun->reservations, size) != 0) {
+	} else if (lun->args.saves_reservations && memcmp(next, lun->reservations, size) != 0) {
 		lun->saving = change;
 		lun->owner->save(lun->owner, next);
 	} else {

@@ -11,24 +11,19 @@ use tracing::{error, info, warn};
 
 use super::backing::{Backing, Change, size_warning};
 use super::identity::Identity;
+use super::reservations;
 use super::shrinkage::{self, Loss};
 use super::{Kept, LunStatus};
 use crate::config;
 use crate::engine::disk::{DiskLun, DiskTarget, Reservations};
 use crate::engine::{Error, sys};
-use crate::state::{Record, StateDir};
+use crate::state::StateDir;
 use crate::text::{escape_path, format_size};
 
 const RETRY: Duration = Duration::from_secs(2);
 /// I/O finds a loss by itself. This is for the log and the record, and for a device that shrinks and
 /// grows again while it is idle.
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
-
-/// By serial number, so that they stay with the disk, and no other disk inherits them.
-const RESERVATIONS: Record = Record {
-    folder: "reservations",
-    version: 1,
-};
 
 #[derive(Clone)]
 pub struct Wish {
@@ -64,6 +59,8 @@ pub struct Condition {
     pub revision: u64,
     pub status: LunStatus,
     pub lun: Option<Arc<DiskLun>>,
+    /// Why the last change of reservations was refused. A reload clears it.
+    pub save_error: Option<String>,
 }
 
 struct Served {
@@ -104,6 +101,7 @@ impl Keeper {
             revision: 0,
             status: wish.status(Some("its store has not opened yet".into())),
             lun: None,
+            save_error: None,
         });
         let (wish, wishes) = watch::channel(wish);
         let keeper = Self {
@@ -133,7 +131,7 @@ impl Keeper {
                 Ok(None) => {}
                 Ok(Some(mut served)) => {
                     self.check_size(&mut served, &wish.lun).await;
-                    self.report(&wish, Some(&served), None);
+                    self.report(&wish, Some(&served), served.backing.shortfall.clone());
                     self.serve(&mut served, wish.clone()).await;
                     self.measure(&mut served).await;
                     self.condition.send_modify(|condition| condition.lun = None);
@@ -179,6 +177,7 @@ impl Keeper {
             revision: wish.revision,
             status,
             lun: served.map(|served| served.lun.clone()),
+            save_error: None,
         });
     }
 
@@ -218,10 +217,10 @@ impl Keeper {
         let (config, simulated) = (wish.lun.clone(), self.target.0.engine().is_simulated());
         let opening = self.blocking(move |state| {
             let (backing, identity) = Backing::open(config, state, simulated)?;
-            let saved: Option<Reservations> = match state.filter(|_| backing.is_lasting()) {
-                Some(state) => state
-                    .read(RESERVATIONS, &identity.serial)
-                    .map_err(io::Error::other)?,
+            let saved = match state.filter(|_| backing.is_lasting()) {
+                Some(state) => {
+                    reservations::load(state, &identity.serial).map_err(io::Error::other)?
+                }
                 None => None,
             };
             Ok((backing, identity, saved))
@@ -359,24 +358,24 @@ impl Keeper {
         Ok(true)
     }
 
-    async fn save(&self, served: &Served, reservations: Option<Reservations>) {
+    async fn save(&self, served: &Served, unsaved: Reservations) {
         let serial = served.identity.serial.clone();
         let saving = self.blocking(move |state| {
             let state = state.ok_or_else(|| io::Error::other("there is no state folder"))?;
-            match reservations {
-                Some(reservations) => state.write(RESERVATIONS, &serial, &reservations),
-                None => state.remove(RESERVATIONS, &serial),
-            }
-            .map_err(io::Error::other)
+            reservations::save(state, &serial, unsaved).map_err(io::Error::other)
         });
         // The core offers them again until it is told the outcome.
         let Some(outcome) = saving.await else { return };
-        if let Err(cause) = &outcome {
-            error!(
-                "{}: a change of reservations was refused: {cause}",
-                self.name
-            );
-        }
-        served.lun.reservations_saved(outcome.is_ok());
+        let refusal = outcome
+            .err()
+            .map(|cause| format!("a change of reservations was refused: {cause}"));
+        let is_saved = refusal.is_none();
+        self.condition.send_modify(|condition| {
+            if let Some(text) = refusal.as_ref().filter(|_| refusal != condition.save_error) {
+                error!("{}: {text}", self.name);
+            }
+            condition.save_error = refusal;
+        });
+        served.lun.reservations_saved(is_saved);
     }
 }

@@ -1,4 +1,4 @@
-//! What sysfs says about block devices.
+//! What sysfs says about block devices, and which boot this is.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,6 +20,11 @@ const NAMES: [&str; 6] = [
 fn read(folder: &Path, name: &str) -> Option<String> {
     let bytes = fs::read(folder.join(name)).ok()?;
     Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+/// Differs for each boot of the machine.
+pub fn boot_id() -> Option<String> {
+    read(Path::new("/proc/sys/kernel/random"), "boot_id")
 }
 
 pub struct Device {
@@ -82,8 +87,7 @@ impl Device {
     fn volatile_medium(&self) -> Option<String> {
         let disk = self.disk.canonicalize().ok()?;
         let name = disk.file_name()?.to_str()?;
-        (name.starts_with("ram") || name.starts_with("zram"))
-            .then(|| read(Path::new("/proc/sys/kernel/random"), "boot_id"))?
+        (name.starts_with("ram") || name.starts_with("zram")).then(boot_id)?
     }
 }
 

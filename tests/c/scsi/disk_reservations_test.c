@@ -171,8 +171,9 @@ static void finish_saving(const struct rig_command *command, bool succeeded)
 	assert_int_equal(rig_outcome(command), succeeded ? SCSI_GOOD : 0x044400);
 }
 
-RIG_TEST(a_persistent_change_takes_effect_only_once_it_is_saved)
+RIG_TEST(a_change_takes_effect_only_once_it_is_saved)
 {
+	rig.lun->saves_slowly = true;
 	struct rig_command *first = rig_issue(rig.a, 1, cdb_reserve(REGISTER, 0, 0, KEY_A, APTPL));
 	struct rig_command *second = rig_issue(rig.a, 1, cdb_reserve(RESERVE, 3, KEY_A, 0, 0));
 	finish_saving(first, true);
@@ -185,12 +186,16 @@ RIG_TEST(a_persistent_change_takes_effect_only_once_it_is_saved)
 	struct rig_command *last = rig_issue(rig.a, 1, cdb_reserve(REGISTER_IGNORING_KEY, 0, 0, KEY_A, 0));
 	assert_false(rig.lun->unsaved->head.persistent);
 	finish_saving(last, true);
-	expect(rig.a, cdb_reserve(RELEASE, 3, KEY_A, 0, 0), SCSI_GOOD);
+	finish_saving(rig_issue(rig.a, 1, cdb_reserve(CLEAR, 0, KEY_A, 0, 0)), false);
+	expect_access(rig.b, '-');
+	expect(rig.a, READ_IN(0), SCSI_GOOD);
+	expect_data(0, 0, 0, 0, 2);
 }
 
 RIG_TEST(saved_reservations_are_restored_unless_they_make_no_sense)
 {
 	register_both_and_reserve(3);
+	rig.lun->saves_slowly = true;
 	struct rig_command *command = rig_issue(rig.b, 1, cdb_reserve(REGISTER, 0, KEY_B, KEY_B, APTPL));
 	size_t size = disk_reservations_size(2);
 	struct disk_reservations *saved = memcpy(malloc(size), rig.lun->unsaved, size);
@@ -204,6 +209,8 @@ RIG_TEST(saved_reservations_are_restored_unless_they_make_no_sense)
 	assert_non_null(rig_open(rig.target, rig_lun_args(1), NULL, saved, size));
 	free(saved);
 	expect_access(rig.a, 'w');
+	expect(rig.a, READ_IN(0), SCSI_GOOD);
+	expect_data(0, 0, 0, 0, 3);
 	expect_access(rig.b, '-');
 }
 
@@ -230,7 +237,7 @@ int main(void)
 		rig_test(the_two_kinds_of_reservation_exclude_each_other),
 		rig_test(read_only_initiators_leave_a_writer_room_to_register),
 		rig_test(a_read_only_initiator_may_register_but_not_reserve),
-		rig_test(a_persistent_change_takes_effect_only_once_it_is_saved),
+		rig_test(a_change_takes_effect_only_once_it_is_saved),
 		rig_test(saved_reservations_are_restored_unless_they_make_no_sense),
 		rig_test(a_lun_that_cannot_save_refuses_to_promise_it),
 	};

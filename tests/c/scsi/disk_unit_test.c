@@ -190,8 +190,6 @@ RIG_TEST(every_malformed_command_gets_an_answer)
 		cdb.bytes[1] |= entry[3];
 		struct rig_command *command = rig_issue(round % 2 ? rig.a : rig.b, 1,
 							with_data(cdb, list, 512 * random_below(&random, 3)));
-		disk_lun_saved(rig.lun->lun, true);
-		rig_settle();
 		assert_true(command->done);
 		free(command->data);
 		command->data = NULL;

@@ -21,9 +21,22 @@ static struct {
 	struct list commands;
 } own;
 
+static bool save_one(void)
+{
+	for (struct rig_lun *lun = own.luns; lun < own.luns + own.lun_count; lun++) {
+		if (lun->unsaved && !lun->saves_slowly && !lun->closing) {
+			lun->unsaved = NULL;
+			disk_lun_saved(lun->lun, true);
+			return true;
+		}
+	}
+	return false;
+}
+
 void rig_settle(void)
 {
-	while (reactor_turn(rig.reactor, 0) || (own.other_reactor && reactor_turn(own.other_reactor, 0)))
+	while (save_one() || reactor_turn(rig.reactor, 0) ||
+	       (own.other_reactor && reactor_turn(own.other_reactor, 0)))
 		;
 }
 

@@ -15,6 +15,7 @@ struct rig_lun {
 	struct store *store;
 	struct iserd_lun_args args;
 	const struct disk_reservations *unsaved;
+	bool saves_slowly; /* the test calls disk_lun_saved, and not rig_settle */
 	bool closing, closed;
 	int flush_error;
 };

@@ -1,0 +1,96 @@
+//! Persistent reservations in the state folder. A restart of the daemon is no power loss, so all of them
+//! are kept. Those without APTPL count only during the boot that made them.
+//!
+//! Records go by serial number, so that they stay with the disk, and no other disk inherits them.
+
+use serde::{Deserialize, Serialize};
+
+use super::sysfs::boot_id;
+use crate::engine::disk::Reservations;
+use crate::state::{Record, StateDir, StateError};
+
+/// A disk has both kinds only if a command that changed APTPL was cut short. Then this one counts.
+const WITH_APTPL: Record = Record {
+    folder: "reservations",
+    version: 1,
+};
+const WITHOUT_APTPL: Record = Record {
+    folder: "boot-reservations",
+    version: 1,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    #[serde(flatten)]
+    reservations: Reservations,
+    boot_id: Option<String>,
+}
+
+impl Saved {
+    /// In doubt it is: a reservation that stays can be cleared, but one that goes lets a fenced node in.
+    fn is_of_this_boot(&self) -> bool {
+        self.boot_id
+            .as_ref()
+            .zip(boot_id())
+            .is_none_or(|(then, now)| *then == now)
+    }
+}
+
+pub fn load(state: &StateDir, serial: &str) -> Result<Option<Reservations>, StateError> {
+    // A cluster must be able to fence a node on the day that this disk is full.
+    state.set_room_aside();
+    if let Some(mut saved) = state.read::<Saved>(WITH_APTPL, serial)? {
+        saved.reservations.through_power_loss = true;
+        if !saved.is_of_this_boot() {
+            saved.reservations.generation = 0;
+        }
+        return Ok(Some(saved.reservations));
+    }
+    match state.read::<Saved>(WITHOUT_APTPL, serial)? {
+        Some(saved) if !saved.is_of_this_boot() => {
+            // If it stays, it is only ignored again.
+            let _ = state.remove(WITHOUT_APTPL, serial);
+            Ok(None)
+        }
+        saved => Ok(saved.map(|saved| saved.reservations)),
+    }
+}
+
+pub fn save(state: &StateDir, serial: &str, reservations: Reservations) -> Result<(), StateError> {
+    let saved = Saved {
+        reservations,
+        boot_id: boot_id(),
+    };
+    if saved.reservations.through_power_loss {
+        state.write_urgently(WITH_APTPL, serial, &saved)?;
+        // The change has been made, whether or not the record that it overrides goes.
+        let _ = state.remove(WITHOUT_APTPL, serial);
+        Ok(())
+    } else {
+        state.write_urgently(WITHOUT_APTPL, serial, &saved)?;
+        state.remove(WITH_APTPL, serial)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    /// Every later release must read this.
+    #[test]
+    fn a_record_of_the_first_release_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = StateDir::open(folder.path()).unwrap();
+        fs::create_dir(folder.path().join("reservations")).unwrap();
+        let stored = r#"{"version": 1, "data": {"reservation_type": 3, "registrations": [{"key":
+            "00000000000000a1", "transport_id": "04ff", "holder": true, "all_target_ports": false}]}}"#;
+        fs::write(folder.path().join("reservations/disk.json"), stored).unwrap();
+        let found = load(&state, "disk").unwrap().unwrap();
+        assert!(found.through_power_loss && found.registrations[0].holder);
+        assert_eq!((found.reservation_type, found.generation), (3, 0));
+        assert_eq!(found.registrations[0].key, 0xa1_u64.to_be_bytes());
+        assert_eq!(found.registrations[0].transport_id, [4, 0xff]);
+    }
+}
