@@ -8,19 +8,19 @@ use crate::config::{Config, ConfigError, format_hex_id};
 use crate::state::HostIdentity;
 use crate::text::{count, escape, escape_path};
 
-/// Loads a config, or prints every error.
-pub fn load(config: &Path) -> Option<Config> {
+/// Passes a config on, or prints every error.
+pub fn report(loaded: Result<Config, ConfigError>) -> Option<Config> {
     let print = |failure: &ConfigError| {
         for error in &failure.errors {
             let _ = writeln!(io::stderr(), "error: {error}");
         }
     };
-    Config::load(config).inspect_err(print).ok()
+    loaded.inspect_err(print).ok()
 }
 
 /// Prints a summary, or every error. Creates nothing and contacts nobody.
 pub fn run(config: &Path) -> ExitCode {
-    let Some(loaded) = load(config) else {
+    let Some(loaded) = report(Config::load(config)) else {
         return ExitCode::FAILURE;
     };
     // A reader that has gone away does not change the verdict.

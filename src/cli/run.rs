@@ -7,10 +7,11 @@ use std::time::Duration;
 use tracing::{error, warn};
 
 use super::tool::runtime;
+use crate::config::Config;
 use crate::daemon::{logging, process, service};
 
 pub fn run(path: &Path) -> ExitCode {
-    let Some(config) = super::check::load(path) else {
+    let Some(config) = super::check::report(Config::load_for_start(path)) else {
         return ExitCode::FAILURE;
     };
     process::raise_limits();

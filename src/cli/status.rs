@@ -86,6 +86,15 @@ fn target_table(targets: &[Target]) -> Table {
     for target in targets {
         let (luns, sessions) = (target.luns.len(), target.initiators.len());
         table.row(&[&target.name, &luns.to_string(), &sessions.to_string()]);
+        if target.last_error.is_some() {
+            part(
+                &mut table,
+                "logins",
+                State::Down,
+                "a secret is missing",
+                &target.last_error,
+            );
+        }
         addresses(&mut table, "portal", &target.portals);
         for lun in &target.luns {
             let store = lun.path.as_deref().unwrap_or("memory");

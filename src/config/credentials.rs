@@ -4,9 +4,13 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use zeroize::Zeroizing;
 
+use super::Invalid;
 use super::reader::{Table, Value};
 use crate::proto::chap::{Chap, Credential, Secret};
 use crate::text::escape_path;
@@ -15,6 +19,9 @@ pub const MAX_SECRET_LENGTH: usize = 1024;
 const MAX_USER_LENGTH: usize = 255;
 /// RFC 7143 asks for 96 bits, and some peers insist.
 const ADVISED_SECRET_LENGTH: usize = 12;
+/// How long a start waits for a secret file. After one has hung, others may lie beside it.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE_AFTER_HANG: Duration = Duration::from_secs(1);
 
 /// The keys of one direction.
 struct Keys {
@@ -46,7 +53,9 @@ pub(super) fn read(parent: &mut Table, key: &'static str) -> Option<Chap> {
     if initiator
         .as_ref()
         .zip(target.as_ref())
-        .is_some_and(|(ours, theirs)| ours.secret == theirs.secret)
+        .is_some_and(|(ours, theirs)| {
+            ours.secret == theirs.secret && ours.secret.why_missing().is_none()
+        })
     {
         table.place.error(
             format!("`{key}` has one secret for both directions, which lets a peer pass by repeating our answer"),
@@ -62,9 +71,9 @@ pub(super) fn read(parent: &mut Table, key: &'static str) -> Option<Chap> {
 
 fn read_direction(table: &mut Table, keys: &Keys) -> Option<Credential> {
     let user = table.require(keys.user, "\"NAME\"").and_then(read_user);
-    let (value, secret) = match (table.get(keys.secret), table.get(keys.file)) {
-        (Some(value), None) => (value, read_inline(value)?),
-        (None, Some(value)) => (value, read_from_file(value)?),
+    let secret = match (table.get(keys.secret), table.get(keys.file)) {
+        (Some(value), None) => read_inline(value)?,
+        (None, Some(value)) => read_from_file(value)?,
         (Some(_), Some(value)) => {
             value.place.error(
                 format!("both `{}` and `{}` are set", keys.secret, keys.file),
@@ -80,14 +89,6 @@ fn read_direction(table: &mut Table, keys: &Keys) -> Option<Credential> {
             return None;
         }
     };
-    let problem = |what| format!("`{}`: the secret is {what}", value.key);
-    let remedy = || format!("use {ADVISED_SECRET_LENGTH} to {MAX_SECRET_LENGTH} bytes");
-    match secret.expose().len() {
-        0 => value.place.error(problem("empty"), remedy()),
-        1..ADVISED_SECRET_LENGTH => value.place.warn(problem("short enough to guess"), remedy()),
-        ADVISED_SECRET_LENGTH..=MAX_SECRET_LENGTH => {}
-        _ => value.place.error(problem("too long"), remedy()),
-    }
     Some(Credential {
         user: user?,
         secret,
@@ -110,50 +111,101 @@ fn read_user(value: Value) -> Option<String> {
     Some(user.to_owned())
 }
 
+fn check_length(value: Value, secret: Secret) -> Result<Secret, Invalid> {
+    let remedy = || format!("use {ADVISED_SECRET_LENGTH} to {MAX_SECRET_LENGTH} bytes");
+    match secret.expose().len() {
+        0 => return Err(Invalid::new("the secret is empty", remedy())),
+        1..ADVISED_SECRET_LENGTH => value.place.warn(
+            format!("`{}`: the secret is short enough to guess", value.key),
+            remedy(),
+        ),
+        ADVISED_SECRET_LENGTH..=MAX_SECRET_LENGTH => {}
+        _ => return Err(Invalid::new("the secret is too long", remedy())),
+    }
+    Ok(secret)
+}
+
 fn read_inline(value: Value) -> Option<Secret> {
     let secret = Secret::new(value.secret()?);
-    warn_if_public(value, value.file());
-    Some(secret)
+    if is_public(value.file()) {
+        warn_of_public(value, value.file());
+    }
+    value.check(check_length(value, secret))
 }
 
 fn read_from_file(value: Value) -> Option<Secret> {
-    let path = value.path()?;
-    match read_secret_file(&path) {
-        Ok(secret) => {
-            warn_if_public(value, &path);
-            Some(secret)
+    let (path, has_folder) = (value.path()?, value.string()?.contains('/'));
+    let patience = value.secret_patience();
+    let found = match patience.get() {
+        None => fetch(&path, has_folder),
+        Some(limit) => fetch_within(limit, &path, has_folder).unwrap_or_else(|| {
+            patience.set(Some(PATIENCE_AFTER_HANG));
+            Err(Invalid::new(
+                "cannot read the file: it does not answer",
+                "check its file system",
+            ))
+        }),
+    };
+    let secret = found.and_then(|(secret, is_public)| {
+        if is_public {
+            warn_of_public(value, &path);
         }
-        Err(error) => {
-            // What does not look like a real path may be the secret itself, under the wrong key.
-            let real = path.exists()
-                || (value.string()?.contains('/') && path.parent().is_some_and(Path::exists));
-            let name = if real {
-                escape_path(&path)
-            } else {
-                "the file".into()
-            };
-            value.place.error(
-                format!("`{}`: cannot read {name}: {error}", value.key),
-                "name a file that holds the secret and that iserd may read; a relative path starts at the config's folder",
-            );
-            None
+        check_length(value, secret)
+    });
+    match secret {
+        Err(Invalid { problem, remedy }) if patience.get().is_some() => {
+            let problem = format!("`{}`: {problem}", value.key);
+            let cause = value
+                .place
+                .warn_and_describe(problem, format!("{remedy}; then reload"));
+            Some(Secret::missing(cause))
         }
+        other => value.check(other),
     }
 }
 
-fn warn_if_public(value: Value, file: &Path) {
-    if file
-        .metadata()
-        .is_ok_and(|metadata| metadata.mode() & 0o004 != 0)
-    {
-        value.place.warn(
-            format!("`{}`: every user may read the secret", value.key),
-            format!(
-                "take that right away from {} (chmod o-r)",
-                escape_path(file)
-            ),
-        );
+/// The secret, and whether every user may read it.
+type Fetched = Result<(Secret, bool), Invalid>;
+
+fn fetch(path: &Path, has_folder: bool) -> Fetched {
+    let secret = read_secret_file(path).map_err(|error| {
+        // What does not look like a real path may be the secret itself, under the wrong key.
+        let real = path.exists() || (has_folder && path.parent().is_some_and(Path::exists));
+        let name = if real {
+            escape_path(path)
+        } else {
+            "the file".into()
+        };
+        Invalid::new(
+            format!("cannot read {name}: {error}"),
+            "name a file that holds the secret and that iserd may read; a relative path starts at the config's folder",
+        )
+    })?;
+    Ok((secret, is_public(path)))
+}
+
+/// `None` if the file system hangs. The thread is then left to it.
+fn fetch_within(limit: Duration, path: &Path, has_folder: bool) -> Option<Fetched> {
+    let ((sender, receiver), owned) = (mpsc::channel(), path.to_owned());
+    match thread::Builder::new().spawn(move || drop(sender.send(fetch(&owned, has_folder)))) {
+        Ok(_) => receiver.recv_timeout(limit).ok(),
+        Err(_) => Some(fetch(path, has_folder)),
     }
+}
+
+fn is_public(file: &Path) -> bool {
+    file.metadata()
+        .is_ok_and(|metadata| metadata.mode() & 0o004 != 0)
+}
+
+fn warn_of_public(value: Value, file: &Path) {
+    value.place.warn(
+        format!("`{}`: every user may read the secret", value.key),
+        format!(
+            "take that right away from {} (chmod o-r)",
+            escape_path(file)
+        ),
+    );
 }
 
 /// Reads a secret: every byte of the file, but for the byte order mark and the one final line

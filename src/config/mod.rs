@@ -19,6 +19,7 @@ mod units;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use zeroize::Zeroizing;
 
@@ -69,10 +70,25 @@ impl Config {
         Self::parse(&read_text(path)?, path)
     }
 
+    /// For the daemon's start, where one secret file must not take every disk down. If one cannot be
+    /// used, that is a warning, and its secret is [`Secret::missing`].
+    pub fn load_for_start(path: &Path) -> Result<Self, ConfigError> {
+        Self::read(&read_text(path)?, path, Some(credentials::PATIENCE))
+    }
+
     /// Parses `text`. `path` is named in errors, and relative paths start at its folder.
     pub fn parse(text: &str, path: &Path) -> Result<Self, ConfigError> {
+        Self::read(text, path, None)
+    }
+
+    fn read(
+        text: &str,
+        path: &Path,
+        secret_patience: Option<Duration>,
+    ) -> Result<Self, ConfigError> {
         let text = text.trim_start_matches(BYTE_ORDER_MARK);
         let reader = Reader::new(text, path);
+        reader.secret_patience.set(secret_patience);
         let document = reader.parse(text);
         // What a parser guesses after a syntax error would yield errors that are not there.
         if reader.has_errors() {

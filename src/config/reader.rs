@@ -3,7 +3,7 @@
 //! A getter that returns `None` has reported why, unless the key was simply absent. Callers go
 //! on with a default, so that the rest of the file is checked too.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -27,6 +27,8 @@ pub struct Reader {
     newlines: Vec<usize>,
     errors: RefCell<Vec<Diagnostic>>,
     warnings: RefCell<Vec<Diagnostic>>,
+    /// Set if a secret file that cannot be used is no error: how long to wait for each.
+    pub secret_patience: Cell<Option<Duration>>,
 }
 
 impl Reader {
@@ -38,6 +40,7 @@ impl Reader {
             newlines: text.match_indices('\n').map(|(offset, _)| offset).collect(),
             errors: RefCell::default(),
             warnings: RefCell::default(),
+            secret_patience: Cell::default(),
         }
     }
 
@@ -132,6 +135,19 @@ impl Place<'_> {
             self.line,
             Invalid::new(problem, remedy),
         );
+    }
+
+    /// A warning, which is also returned as its line of text.
+    pub fn warn_and_describe(self, problem: String, remedy: String) -> String {
+        self.warn(&problem, &remedy);
+        let (file, line) = (self.reader.file.clone(), self.line);
+        Diagnostic {
+            file,
+            line,
+            problem,
+            remedy,
+        }
+        .to_string()
     }
 
     fn at(self, offset: usize) -> Self {
@@ -413,6 +429,10 @@ impl<'a> Value<'a> {
     /// The config file itself.
     pub fn file(self) -> &'a Path {
         &self.place.reader.file
+    }
+
+    pub fn secret_patience(self) -> &'a Cell<Option<Duration>> {
+        &self.place.reader.secret_patience
     }
 
     fn unsigned(self) -> Option<u64> {

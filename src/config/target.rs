@@ -47,6 +47,28 @@ impl Target {
         self.admit(&Caller::SrpPort(port_id))
     }
 
+    /// Who is kept out, and why, if the daemon started without some of the target's secrets.
+    pub fn why_closed(&self) -> Option<String> {
+        let cause = |chap: &Option<Chap>| Some(chap.as_ref()?.why_unusable()?.to_owned());
+        let own = self.allow.iter().filter(|allow| allow.chap != self.chap);
+        let mut closed = Vec::from_iter(cause(&self.chap).map(|cause| format!("closed: {cause}")));
+        closed.extend(own.filter_map(|allow| {
+            Some(format!(
+                "closed to {}: {}",
+                allow.caller,
+                cause(&allow.chap)?
+            ))
+        }));
+        closed.extend(
+            cause(&self.discovery_chap).map(|cause| format!("closed to discovery: {cause}")),
+        );
+        let first = closed.first()?;
+        Some(match closed.len() - 1 {
+            0 => first.clone(),
+            more => format!("{first} (the log has {more} more)"),
+        })
+    }
+
     /// The caller's own entry, or else `"*"`.
     pub fn admit(&self, caller: &Caller) -> Option<&Allow> {
         let entry = |caller: &Caller| self.allow.iter().find(|allow| allow.caller == *caller);

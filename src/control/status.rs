@@ -81,6 +81,8 @@ pub struct Address {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
     pub name: String,
+    /// Why it refuses logins that its config admits.
+    pub last_error: Option<String>,
     pub portals: Vec<Address>,
     pub luns: Vec<Lun>,
     pub initiators: Vec<Initiator>,
@@ -126,6 +128,7 @@ impl Status {
             states.extend(export.paths.iter().map(|path| path.state));
         }
         for target in &self.targets {
+            states.push(State::up_if(target.last_error.is_none()));
             states.extend(target.portals.iter().map(|portal| portal.state));
             states.extend(target.luns.iter().map(|lun| lun.state));
         }

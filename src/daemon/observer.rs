@@ -147,6 +147,7 @@ fn target_status(target: TargetStatus) -> status::Target {
         });
     status::Target {
         name: target.name,
+        last_error: target.error,
         portals: portals.collect(),
         luns: luns.collect(),
         initiators: initiators.collect(),

@@ -51,6 +51,10 @@ pub async fn find_targets(
     options: &SessionOptions,
     chap: Option<&Chap>,
 ) -> Result<Found, Failure> {
+    // What it found could not be logged in to, so no export would be there to show the cause.
+    if let Some(cause) = options.chap.as_ref().and_then(Chap::why_unusable) {
+        return Err(Failure::lasting(cause));
+    }
     let (listing, reached) = iscsi::send_targets(caller, portal, options, chap).await?;
     let mut warnings = listing.warnings;
     let mut targets = BTreeMap::<String, FoundTarget>::new();

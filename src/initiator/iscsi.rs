@@ -54,6 +54,7 @@ async fn open(
     options: &SessionOptions,
     settings: &Settings,
 ) -> Result<Opened, Failure> {
+    settings.check()?;
     let reactor = &caller.engine.place();
     let negotiate = |dialled: dial::Dialled| async move {
         let args = dialled.connect_args(options);

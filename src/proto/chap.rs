@@ -8,21 +8,41 @@ use zeroize::Zeroizing;
 
 /// The exact bytes of a secret. Wiped when dropped, and never printed.
 #[derive(Clone)]
-pub struct Secret(Zeroizing<Vec<u8>>);
+pub struct Secret {
+    bytes: Zeroizing<Vec<u8>>,
+    why_missing: Option<String>,
+}
 
 impl Secret {
     pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
-        Self(Zeroizing::new(bytes.into()))
+        Self {
+            bytes: Zeroizing::new(bytes.into()),
+            why_missing: None,
+        }
+    }
+
+    /// Stands for a secret that is required and could not be read. No response matches it, and no
+    /// login is made with it.
+    pub fn missing(cause: String) -> Self {
+        Self {
+            bytes: Zeroizing::default(),
+            why_missing: Some(cause),
+        }
     }
 
     pub fn expose(&self) -> &[u8] {
-        &self.0
+        &self.bytes
+    }
+
+    /// The cause and the remedy, safe to print.
+    pub fn why_missing(&self) -> Option<&str> {
+        self.why_missing.as_deref()
     }
 }
 
 impl PartialEq for Secret {
     fn eq(&self, other: &Self) -> bool {
-        self.expose().ct_eq(other.expose()).into()
+        bool::from(self.expose().ct_eq(other.expose())) && self.why_missing == other.why_missing
     }
 }
 
@@ -48,6 +68,14 @@ pub struct Chap {
     pub initiator: Credential,
     /// Proves the target to the initiator: mutual CHAP.
     pub target: Option<Credential>,
+}
+
+impl Chap {
+    /// Why the pairing cannot be used, if either of its secrets is missing.
+    pub fn why_unusable(&self) -> Option<&str> {
+        let of_target = || self.target.as_ref()?.secret.why_missing();
+        self.initiator.secret.why_missing().or_else(of_target)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +143,8 @@ impl Challenge {
     /// Checks `CHAP_N` and `CHAP_R`, in a time that does not tell which of them is wrong.
     pub fn is_met_by(&self, user: &str, response: &[u8], expected: &Credential) -> bool {
         let right_user = user.as_bytes().ct_eq(expected.user.as_bytes());
-        (right_user & self.response(&expected.secret).ct_eq(response)).into()
+        let is_right = right_user & self.response(&expected.secret).ct_eq(response);
+        bool::from(is_right) && expected.secret.why_missing().is_none()
     }
 
     fn hash<D: Digest>(&self, secret: &Secret) -> Vec<u8> {

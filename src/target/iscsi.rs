@@ -172,6 +172,7 @@ impl Peer {
             Denial::NotFound => Status::NOT_FOUND,
             Denial::Forbidden => Status::FORBIDDEN,
             Denial::Unauthenticated => Status::AUTHENTICATION_FAILED,
+            Denial::SecretMissing => Status::SERVICE_UNAVAILABLE,
             Denial::Full => Status::OUT_OF_RESOURCES,
         };
         self.login.refuse(status, denial.to_string())

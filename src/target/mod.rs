@@ -284,6 +284,7 @@ impl Service {
             let portal = |each| Some(self.listeners.get(&Key::of(each))?.status(each));
             statuses.push(TargetStatus {
                 name: name.clone(),
+                error: served.config.why_closed(),
                 portals: served.config.listen.iter().filter_map(portal).collect(),
                 luns: served.disks.status().await,
                 initiators: self.registry.initiators(name),

@@ -22,6 +22,8 @@ pub enum Denial {
     Forbidden,
     #[error("it has not passed the CHAP that the target now requires")]
     Unauthenticated,
+    #[error("a secret that it needs could not be read at the start; see `iserd status`")]
+    SecretMissing,
     #[error("the target has {MAX_SESSIONS} sessions already")]
     Full,
 }
@@ -97,7 +99,12 @@ impl Target {
         if !self.config.listen.contains(portal) {
             return Err(Denial::NotFound);
         }
-        self.config.admit(caller).ok_or(Denial::Forbidden)
+        let allow = self.config.admit(caller).ok_or(Denial::Forbidden)?;
+        // On SRP too, which asks for no secret: a target that lacks one is not as it was meant to be.
+        match allow.chap.as_ref().and_then(Chap::why_unusable) {
+            Some(_) => Err(Denial::SecretMissing),
+            None => Ok(allow),
+        }
     }
 
     fn access(&self, allow: &Allow, caller: &Caller) -> Access {

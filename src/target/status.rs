@@ -8,6 +8,8 @@ use crate::config::Portal;
 #[derive(Clone)]
 pub struct TargetStatus {
     pub name: String,
+    /// Why it refuses logins that its config admits.
+    pub error: Option<String>,
     pub portals: Vec<PortalStatus>,
     pub luns: Vec<LunStatus>,
     /// One for each session, in the order of their logins.

@@ -65,6 +65,27 @@ fn a_secret_file_loses_only_what_editors_add() {
 }
 
 #[test]
+fn a_start_goes_on_without_a_secret_file_but_not_with_a_bad_config() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("iserd.toml");
+    let load = |chap: &str| {
+        fs::write(&path, format!("{EXPORT}chap = {{ user = 'u', {chap} }}")).unwrap();
+        assert!(Config::load(&path).is_err());
+        Config::load_for_start(&path)
+    };
+    let config =
+        load("secret_file = 'hunter2', target_user = 't', target_secret_file = 'b'").unwrap();
+    let chap = config.exports[0].options.session.chap.clone().unwrap();
+    let cause = chap.why_unusable().unwrap();
+    assert!(
+        cause.contains("No such file") && !cause.contains("hunter2"),
+        "{cause}"
+    );
+    assert_eq!(config.warnings.len(), 2);
+    assert!(load("secret = ''").is_err() && load("secret_file = 'a', typo = 1").is_err());
+}
+
+#[test]
 fn a_secret_that_all_can_read_draws_a_warning() {
     let folder = tempfile::tempdir().unwrap();
     let secret = folder.path().join("secret");

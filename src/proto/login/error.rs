@@ -26,6 +26,8 @@ pub enum LoginError {
     Reflected,
     #[error("mutual CHAP has one secret for both directions; give the target a secret of its own")]
     SameSecret,
+    #[error("{0}")]
+    SecretMissing(String),
     #[error("the target declined the {0} digest; enable CRC32C there, or remove `{0}_digest` here")]
     DigestDeclined(&'static str),
     #[error("the target insists on a {0} digest; set `{0}_digest = true`")]

@@ -30,6 +30,16 @@ pub struct Settings {
     pub chap: Option<Chap>,
 }
 
+impl Settings {
+    /// Fails if no login may be made with these. A login checks this too, but only once it has begun.
+    pub fn check(&self) -> Result<(), LoginError> {
+        match self.chap.as_ref().and_then(Chap::why_unusable) {
+            Some(cause) => Err(LoginError::SecretMissing(cause.into())),
+            None => Ok(()),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub enum Step {
     Send(Pdu),
@@ -115,6 +125,7 @@ impl InitiatorLogin {
     }
 
     pub fn handle_response(&mut self, response: &Pdu) -> Result<Step, LoginError> {
+        self.settings.check()?;
         super::count_round(&mut self.rounds)?;
         if response.opcode() != opcode::LOGIN_RESPONSE {
             let opcode = response.opcode();

@@ -107,12 +107,20 @@ impl Authenticator {
         let (Some(user), Ok(response)) = (keys.get("CHAP_N"), keys.require_binary("CHAP_R")) else {
             return Err(denial("it did not answer the CHAP challenge"));
         };
-        let is_met = |chap: &&Chap| ours.is_met_by(user, &response, &chap.initiator);
+        let is_met = |chap: &&Chap| {
+            ours.is_met_by(user, &response, &chap.initiator) && chap.why_unusable().is_none()
+        };
         let proved: Vec<Chap> = self.accepted.iter().filter(is_met).cloned().collect();
         if proved.is_empty() {
+            let mut known = self
+                .accepted
+                .iter()
+                .filter(|chap| chap.initiator.user == user);
+            if let Some(cause) = known.clone().find_map(Chap::why_unusable) {
+                return Err(Denial::new(Status::SERVICE_UNAVAILABLE, cause));
+            }
             // An unknown name is not repeated: it may be a secret typed into the wrong field.
-            let known = self.accepted.iter().any(|chap| chap.initiator.user == user);
-            return Err(denial(if known {
+            return Err(denial(if known.next().is_some() {
                 format!(
                     "CHAP authentication failed: wrong secret for user {}",
                     quote(user)
