@@ -7,16 +7,21 @@ use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tokio::net::{UnixListener, UnixSocket};
+use tokio::net::unix::SocketAddr;
+use tokio::net::{UnixListener, UnixSocket, UnixStream};
+use tokio::sync::OnceCell;
 use tokio::task::{AbortHandle, JoinSet};
-use tracing::warn;
+use tracing::{error, info, warn};
+
+use crate::text::escape_path;
 
 const BACKLOG: u32 = 1024;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
 /// A Unix socket that only its owner can reach. Its file goes when it does.
 pub struct PrivateListener {
-    pub listener: UnixListener,
+    /// Empty while the disk has no room for the file.
+    listener: OnceCell<UnixListener>,
     path: PathBuf,
 }
 
@@ -35,29 +40,73 @@ fn remove_stale(path: &Path) -> io::Result<()> {
     }
 }
 
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    if let Some(folder) = path.parent() {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(folder)?;
+    }
+    remove_stale(path)?;
+    let socket = UnixSocket::new_stream()?;
+    socket.bind(path)?;
+    // Nobody can connect before it listens.
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    socket.listen(BACKLOG)
+}
+
+fn is_disk_full(cause: &io::Error) -> bool {
+    matches!(
+        cause.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
+}
+
 impl PrivateListener {
+    /// A full disk is no failure, since the rest of the daemon can do without this socket.
     pub fn bind(path: &Path) -> io::Result<Self> {
-        if let Some(folder) = path.parent() {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o755)
-                .create(folder)?;
-        }
-        remove_stale(path)?;
-        let socket = UnixSocket::new_stream()?;
-        socket.bind(path)?;
-        // Nobody can connect before it listens.
-        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        let listener = match listen(path) {
+            Err(cause) if is_disk_full(&cause) => {
+                error!(
+                    "cannot listen at {} until its disk has room: {cause}",
+                    escape_path(path)
+                );
+                None
+            }
+            other => Some(other?),
+        };
         Ok(Self {
-            listener: socket.listen(BACKLOG)?,
+            listener: OnceCell::new_with(listener),
             path: path.to_owned(),
         })
+    }
+
+    pub async fn accept(&self) -> io::Result<(UnixStream, SocketAddr)> {
+        let await_room = || async {
+            loop {
+                tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                match listen(&self.path) {
+                    Err(cause) if is_disk_full(&cause) => {}
+                    outcome => {
+                        break outcome
+                            .inspect(|_| info!("listening at {}", escape_path(&self.path)));
+                    }
+                }
+            }
+        };
+        self.listener
+            .get_or_try_init(await_room)
+            .await?
+            .accept()
+            .await
     }
 }
 
 impl Drop for PrivateListener {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if self.listener.initialized() {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 

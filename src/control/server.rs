@@ -83,7 +83,7 @@ async fn attend(mut stream: UnixStream, readings: impl Readings, orders: mpsc::S
 pub async fn serve(socket: PrivateListener, readings: impl Readings, orders: mpsc::Sender<Order>) {
     let mut clients = Visitors::new(MAX_CLIENTS);
     loop {
-        let (stream, _) = next_connection("commands", || socket.listener.accept()).await;
+        let (stream, _) = next_connection("commands", || socket.accept()).await;
         clients.admit(attend(stream, readings.clone(), orders.clone()));
     }
 }

@@ -36,7 +36,7 @@ impl Socket {
 
     async fn accept(&self) -> io::Result<Connection> {
         Ok(match self {
-            Self::Unix(socket) => Connection::Unix(socket.listener.accept().await?.0),
+            Self::Unix(socket) => Connection::Unix(socket.accept().await?.0),
             Self::Tcp(listener) => Connection::Tcp(listener.accept().await?.0),
         })
     }

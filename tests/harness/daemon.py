@@ -99,7 +99,7 @@ class Daemon:
         self.socket = machine.scratch / f"{name}.nbd"
         self.config = machine.shared / f"{name}.toml"
         self._preamble = (
-            table("", state_dir=self.state_dir, control=self.control, **(top or {}))
+            table("", **{"state_dir": self.state_dir, "control": self.control, **(top or {})})
             + table("[initiator]", **{"name": INITIATOR, **(initiator or {})})
             + table("[nbd]", listen=[f"unix:{self.socket}", *listen], **(nbd_keys or {}))
         )

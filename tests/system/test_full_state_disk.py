@@ -1,0 +1,93 @@
+"""The target on a state folder whose disk has no blocks, or no inodes, left."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+from harness import MiB, pattern, scsi, wait_until
+from harness.bench import OTHER
+from harness.daemon import Daemon
+from harness.raw import GOOD
+
+DATA = pattern(4096)
+
+
+class SmallDisk:
+    """A tmpfs in a mount namespace of its own, and the bench's daemon with its state and control there."""
+
+    def __init__(self, host, bench):
+        point = host.scratch / "small"
+        point.mkdir()
+        mount = f"mount -t tmpfs -o size=256k,nr_inodes=32 none {point} && echo mounted >&2 && exec sleep 600"
+        holder = host.spawn(["unshare", "--mount", "sh", "-c", mount])
+        holder.wait_log("mounted")
+        self.path = Path(f"/proc/{holder.pid}/root{point}")
+        self.state_dir = self.path / "state"
+        self.state_dir.mkdir()
+        self._bench = bench
+
+    def start(self):
+        top = {"state_dir": self.state_dir, "control": self.state_dir / "control"}
+        self._bench.daemon = Daemon(self._bench.host, str(self._bench.target), top=top)
+
+    def fill(self, what="blocks"):
+        with contextlib.suppress(OSError):
+            while True:
+                (self.path / self._bench.host.unique("filler")).write_bytes(bytes(MiB if what == "blocks" else 0))
+
+    def empty(self):
+        for filler in self.path.glob("filler*"):
+            filler.unlink()
+
+
+@pytest.fixture
+def small(host, bench):
+    return SmallDisk(host, bench)
+
+
+def test_known_stores_are_served_and_a_new_one_waits_for_room(bench, small):
+    grown = bench.target.add(2, MiB).path
+    small.start()
+    identity = scsi.naa(bench.login())
+    small.fill()
+    bench.daemon.command("reload")
+
+    os.truncate(grown, 2 * MiB)
+    bench.target.add(3, MiB)
+    peer = bench.restart(luns=(1, 2))
+    assert peer.luns() == [1, 2] and scsi.naa(peer) == identity and scsi.capacity(peer, 2) == MiB
+    assert peer.write(0, DATA).status == GOOD and bench.lun()["state"] == "up"
+    for index in (1, 2):
+        assert "No space left on device" in bench.lun(index)["last_error"]
+
+    small.empty()
+    bench.daemon.command("reload")
+    assert scsi.is_ready(peer, 2) and scsi.capacity(peer, 2) == 2 * MiB and peer.luns() == [1, 2, 3]
+
+
+def test_a_node_can_be_fenced_and_a_refused_change_changes_nothing(bench, small):
+    small.start()
+    small.fill()
+    scsi.reserve(bench.login(), 0xA1)
+    holder = bench.restart()
+    assert bench.login(OTHER).write(0, DATA).status == scsi.CONFLICT
+
+    (small.state_dir / "spare").unlink()
+    small.fill()
+    assert scsi.reserve_out(holder, scsi.REGISTER, 0xA1, 0).status != GOOD
+    assert "No space left on device" in bench.lun()["last_error"]
+    assert scsi.registered_keys(holder) == scsi.registered_keys(bench.restart()) == [0xA1]
+
+
+@pytest.mark.parametrize("what", ["blocks", "inodes"])
+def test_the_first_start_needs_no_room(bench, small, what):
+    bench.luns[1] = {"size": MiB}
+    small.fill(what)
+    small.start()
+    assert bench.login().write(0, DATA).status == GOOD
+    second = bench.daemon.command("run", check=False)
+    assert second.status == 1 and "in use by another iserd" in second.log
+
+    small.empty()
+    wait_until(lambda: bench.daemon.command("status", check=False).status == 0, "the control socket")
