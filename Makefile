@@ -47,6 +47,7 @@ test:
 soak:
 	@ISERD_SOAK=1 $(MAKE) test
 	@$(MAKE) test-install
+	@$(MAKE) test-upgrade
 
 lint:
 	@packaging/setup lint
@@ -90,6 +91,21 @@ test-lab: plain lab
 
 test-sanitized: sanitized lab
 	ISERD=build/sanitized/iserd $(PYTEST) -m '$(SANITIZED_CASES)' $(ARGS)
+
+# The release that test-upgrade starts from, built from this repository's history.
+OLD_RELEASE := cdd9613
+
+build/releases/%/iserd:
+	rm -rf $(@D)/source
+	mkdir -p $(@D)/source
+	git archive --output=$(@D)/source.tar $*
+	tar -xf $(@D)/source.tar -C $(@D)/source
+	$(CARGO) build --locked --manifest-path $(@D)/source/Cargo.toml --target-dir $(@D)/target
+	install $(@D)/target/debug/iserd $@
+
+.PHONY: test-upgrade
+test-upgrade: plain lab build/releases/$(OLD_RELEASE)/iserd
+	ISERD=build/plain/iserd ISERD_OLD=build/releases/$(OLD_RELEASE)/iserd $(PYTEST) -m upgrade $(ARGS)
 
 # C unit tests: each tests/c/<layer>/<name>_test.c is a cmocka program, linked with the whole core.
 

@@ -34,8 +34,9 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Marks the tests that use the guest, and runs them last so that it boots once and late."""
-    if "install" not in config.option.markexpr:
-        items[:] = [item for item in items if not item.get_closest_marker("install")]
+    for costly in ("install", "upgrade"):
+        if costly not in config.option.markexpr:
+            items[:] = [item for item in items if not item.get_closest_marker(costly)]
     for item in items:
         if "guest" in item.fixturenames:
             item.add_marker(pytest.mark.lab)

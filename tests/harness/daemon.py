@@ -16,9 +16,9 @@ BINARY = Path(os.environ.get("ISERD") or ROOT / "target/debug/iserd").resolve()
 CRASH = r"Sanitizer|runtime error:|panicked at"
 
 
-def iserd(machine, *arguments, check=True, timeout=120):
+def iserd(machine, *arguments, check=True, timeout=120, binary=BINARY):
     """Runs one command of iserd to its end."""
-    process = machine.run([BINARY, *arguments], check=False, timeout=timeout)
+    process = machine.run([binary, *arguments], check=False, timeout=timeout)
     assert not process.lines(CRASH), process.describe()
     assert not check or process.status == 0, process.describe()
     return process
@@ -88,7 +88,16 @@ class Daemon:
     """
 
     def __init__(
-        self, machine, *sections, listen=(), top=None, initiator=None, nbd_keys=None, prefix=(), cleanup=None
+        self,
+        machine,
+        *sections,
+        listen=(),
+        top=None,
+        initiator=None,
+        nbd_keys=None,
+        prefix=(),
+        cleanup=None,
+        binary=BINARY,
     ):
         self.machine = machine
         # A stack of its own, so that after a restart it still outlives what has come to rest on it.
@@ -103,7 +112,8 @@ class Daemon:
             + table("[initiator]", **{"name": INITIATOR, **(initiator or {})})
             + table("[nbd]", listen=[f"unix:{self.socket}", *listen], **(nbd_keys or {}))
         )
-        self._command = [*prefix, BINARY, "run", "--config", self.config]
+        self._prefix = prefix
+        self.binary = binary  # each start and command looks it up
         self.stopped = True
         self.configure(*sections)
         self.start()
@@ -115,7 +125,7 @@ class Daemon:
 
     def command(self, *arguments, check=True):
         """Runs a command of iserd that talks to this daemon."""
-        return iserd(self.machine, *arguments, "--config", self.config, check=check)
+        return iserd(self.machine, *arguments, "--config", self.config, check=check, binary=self.binary)
 
     def status(self):
         return json.loads(self.command("status", "--json", check=False).out)
@@ -128,7 +138,8 @@ class Daemon:
         return self.command("reload", check=check)
 
     def start(self):
-        self.process = self.machine.spawn(self._command, name="iserd", cleanup=self._cleanup)
+        command = [*self._prefix, self.binary, "run", "--config", self.config]
+        self.process = self.machine.spawn(command, name="iserd", cleanup=self._cleanup)
         self.stopped = False
         self._cleanup.callback(self._finish)
         self.wait_log(r"\bready\b", timeout=60)

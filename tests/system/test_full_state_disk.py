@@ -34,7 +34,9 @@ class SmallDisk:
     def fill(self, what="blocks"):
         with contextlib.suppress(OSError):
             while True:
-                (self.path / self._bench.host.unique("filler")).write_bytes(bytes(MiB if what == "blocks" else 0))
+                (self.path / self._bench.host.unique("filler")).write_bytes(
+                    bytes(MiB if what == "blocks" else 0)
+                )
 
     def empty(self):
         for filler in self.path.glob("filler*"):

@@ -48,7 +48,10 @@ def test_a_target_stays_closed_until_a_reload_finds_its_secret(host, direction, 
         target.add(1, MiB)
     daemon = Daemon(host, str(closed), str(neighbour))
 
-    assert {Raw(host, closed).try_login(chap=None), Raw(host, neighbour).try_login(SECOND)} == {UNAVAILABLE, 0}
+    assert {Raw(host, closed).try_login(chap=None), Raw(host, neighbour).try_login(SECOND)} == {
+        UNAVAILABLE,
+        0,
+    }
     srp_host = initiator(host, f"{srp}/{GUID}/1")
     daemon.wait_log(f"refused the login of {PORT_ID}.*secret")
     errors = {target["name"]: target["last_error"] for target in daemon.status()["targets"]}

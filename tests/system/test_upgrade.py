@@ -1,0 +1,134 @@
+"""This build takes over what an earlier release left. `make test-upgrade` builds that, as ISERD_OLD.
+
+To cover more of the config, add to LUNS or EXPORTS. Each entry is written to and checked.
+"""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from harness import MiB, fio, kernel, pattern, scsi, wait_until
+from harness.bench import OTHER
+from harness.daemon import BINARY, MUTUAL, Daemon, export
+from harness.proxy import Proxy
+from harness.raw import GOOD, Raw, read10, write10
+from harness.served import Served
+
+pytestmark = [
+    pytest.mark.upgrade,
+    pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "crash"]),
+]
+
+# The keys of each LUN, from 1 on, beyond `path` and `size`.
+LUNS = [{}, {"serial": "named-disk"}, {"block_size": 4096, "write_cache": False}]
+# Each export's transport and keys. The first carries a file system, under load throughout.
+EXPORTS = {
+    "data": ("iscsi", {"attach": True}),
+    "replayed": ("iser+tcp", {"attach": True, "durability": "replay"}),
+    "digests": ("iscsi", {"attach": True, "header_digest": True}),
+}
+# What a hypervisor writes first: a known store is served whatever it holds.
+DATA = b"QFI\xfb\0\0\0\3" + pattern(64 * 1024 - 8)
+
+
+@pytest.fixture
+def old():
+    return Path(os.environ["ISERD_OLD"]).resolve(strict=True)
+
+
+def upgrade(daemon, ending):
+    assert not daemon.binary.samefile(BINARY)
+    assert daemon.stop(ending) == (0 if ending == signal.SIGTERM else 128 + ending), daemon.log
+    daemon.binary = BINARY
+    daemon.start()
+
+
+def test_a_target_keeps_its_data_identities_and_reservation(host, old, ending):
+    target = Served(host, allow=["*"])
+    disks = {lun: target.add(lun, 4 * MiB, **keys) for lun, keys in enumerate(LUNS, 1)}
+    blocks = {lun: len(DATA) // disk.block_size for lun, disk in disks.items()}
+    daemon = Daemon(host, str(target), binary=old)
+
+    def identities(peer):
+        return [(scsi.serial(peer, lun), scsi.naa(peer, lun), scsi.capacity(peer, lun)) for lun in disks]
+
+    holder = Raw(host, target).login(luns=disks)
+    before = identities(holder)
+    for lun in disks:
+        assert scsi.send(holder, write10(0, blocks[lun]), DATA, lun).status == GOOD
+    # That release stores reservations only with APTPL.
+    scsi.reserve(holder, 0xA1, persist=True)
+
+    upgrade(daemon, ending)
+    assert daemon.status()["healthy"]
+    holder, fenced = Raw(host, target).login(luns=disks), Raw(host, target, OTHER).login()
+    assert identities(holder) == before
+    for lun in disks:
+        assert holder.run(read10(0, blocks[lun]), len(DATA), lun).data == DATA
+    assert scsi.registered_keys(fenced) == [0xA1] and fenced.write(0, DATA).status == scsi.CONFLICT
+    assert scsi.reserve_out(holder, scsi.RELEASE, 0xA1, kind=scsi.EXCLUSIVE_ACCESS).status == GOOD
+    assert fenced.write(0, DATA).status == GOOD
+
+
+def logins(links):
+    """The ISID and the initiator name of each connection's login, on TCP or iWARP."""
+    found = set()
+    for link in links:
+        head = link.head["client"]
+        if name := re.search(rb"InitiatorName=([^\0]+)\0", head):
+            found.add((head[name.start() - 48 :][8:14], name[1]))
+    return found
+
+
+def test_a_host_keeps_its_names_sessions_and_devices(host, guest, old, ending):
+    target = Served(host, "iscsi", "iser+tcp", allow=["*"], chap=MUTUAL)
+    disks = [target.add(lun) for lun in range(1, len(EXPORTS) + 1)]
+    server = Daemon(host, str(target), binary=old)
+    proxy = Proxy(host, target, guest.host_address)
+    sections = [
+        export(name, f"{scheme}://{proxy.address}:{proxy.port}/{target.name}/{lun}", chap=MUTUAL, **keys)
+        for lun, (name, (scheme, keys)) in enumerate(EXPORTS.items(), 1)
+    ]
+    mounted, *raw = links = [f"/dev/iserd/{name}" for name in EXPORTS]
+    guest.run("modprobe nbd nbds_max=4")
+    for link in links:
+        guest.cleanup.callback(
+            guest.run, f"! test -L {link} || {{ nbd-client -d $(readlink {link}); rm {link}; }}"
+        )
+    daemon = Daemon(guest, *sections, initiator={"name": None}, binary=old)
+
+    def observe(first_link):
+        status = wait_until(lambda: (now := daemon.status())["healthy"] and now, "every device", 120)
+        return {
+            "names": daemon.wait_log("initiator name").split("initiator name ")[1],
+            "logins": logins(proxy.links[first_link:]),
+            "exports": [
+                (each["name"], each["identity"], each["device"]["node"]) for each in status["exports"]
+            ],
+        }
+
+    before = observe(0)
+    assert len(before["logins"]) >= 2
+    (data := guest.shared / "data").write_bytes(DATA)
+    folder = kernel.mount_new_ext4(guest, mounted)
+    guest.run(f"""cp {data} {folder}/kept
+        for link in {" ".join(raw)}; do dd if={data} of=$link bs=64k conv=fsync status=none; done""")
+
+    options = ["--bssplit=4k/60:64k/40", "--fsync=16", "--ioengine=libaio", "--direct=1"]
+    with fio.Load(guest, f"{folder}/file", *options, size=8 * MiB, depth=8) as load:
+        first_link = len(proxy.links)
+        upgrade(daemon, ending)
+        assert observe(first_link) == before
+        load.wait_progress()
+        upgrade(server, ending)
+        load.wait_progress()
+    guest.run(f"""umount {folder}
+        for link in {" ".join(raw)}; do
+            dd if=$link bs=64k count=1 iflag=direct status=none | cmp - {data}
+        done""")
+    for name in EXPORTS:
+        daemon.command("detach", name)
+    host.run(f"e2fsck -fn {disks[0].path}; debugfs -R 'cat kept' {disks[0].path} | cmp - {data}")
+    assert "I/O error" not in guest.console() and "EXT4-fs error" not in guest.console()
