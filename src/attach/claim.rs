@@ -1,8 +1,9 @@
-//! Making sure that nobody uses a device, and that nobody mounts it until it has gone.
+//! Finding out who uses a device, and keeping it from being mounted meanwhile.
 //!
-//! An exclusive open does both. But opening may read the partition table, and a thread that waits for
-//! its own daemon's device cannot be killed: the process would keep the state folder's lock, and no
-//! successor could ever answer that read. So a child process does the opening.
+//! An exclusive open does both, except for those who merely have it open. But opening may read the
+//! partition table, and a thread that waits for its own daemon's device cannot be killed: the process
+//! would keep the state folder's lock, and no successor could ever answer that read. So a child process
+//! does the opening.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -23,8 +24,10 @@ use crate::text::escape;
 pub const COMMAND: &str = "hold-device";
 const OPEN_PATIENCE: Duration = Duration::from_secs(10);
 /// udev opens a device for a moment after each change to it.
-const PROBE_PATIENCE: Duration = Duration::from_secs(2);
-const PROBE_PAUSE: Duration = Duration::from_millis(200);
+pub const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+pub const PROBE_PAUSE: Duration = Duration::from_millis(200);
+/// Without CAP_SYS_PTRACE the daemon cannot see what other processes have open.
+pub const UNSEEN_OPENER: &str = "is open in another process";
 
 /// The child's part. It prints an empty line or its complaint, and holds on until its input ends.
 pub fn hold(device: &Path) -> io::Result<()> {
@@ -86,6 +89,17 @@ fn opener(node: Node, except: Option<u32>) -> Option<String> {
             format!("is open in process {pid} ({})", name.trim_end())
         })
     })
+}
+
+/// Puts the process into a refusal that names none. The command that asked can often see it.
+pub fn name_opener(refusal: String) -> String {
+    let named = refusal
+        .split_once(UNSEEN_OPENER)
+        .and_then(|(before, after)| {
+            let node = Node::at(Path::new(before.split_whitespace().last()?))?;
+            Some(format!("{before}{}{after}", escape(&opener(node, None)?)))
+        });
+    named.unwrap_or(refusal)
 }
 
 /// Dropping this lets go of the device.

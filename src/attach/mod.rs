@@ -3,18 +3,23 @@
 //! A device outlives the daemon. The next one finds it by its label, and connects it again.
 
 pub mod claim;
+mod connection;
+mod error_server;
 mod keeper;
 mod label;
 mod link;
 mod netlink;
 mod node;
+mod record;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::warn;
 
@@ -24,8 +29,10 @@ use self::keeper::{Dismissal, Keeper};
 use self::label::{Label, Unreadable};
 use self::node::Node;
 use crate::config::Config;
+use crate::engine::Engine;
 use crate::initiator;
-use crate::text::{near_miss, quote};
+use crate::state::StateDir;
+use crate::text::{escape_path, near_miss, quote};
 
 /// How long a command waits for an export to come up, and again for the kernel.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
@@ -33,6 +40,8 @@ const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
 const START_PATIENCE: Duration = Duration::from_secs(5);
 /// How long the daemon's exit waits for a call into the kernel.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+/// The longest `hold` once the host is powering off. Each path is tried at least once in that time.
+const POWER_OFF_HOLD: Duration = Duration::from_secs(10);
 
 /// The owner's end of a keeper. Both channels close when its task ends.
 #[derive(Clone)]
@@ -55,15 +64,41 @@ impl Attachment {
     }
 }
 
-/// Devices that a new config ends, each of them claimed. Dropping it lets go of them.
+/// Devices that were detached for a new config. Dropping it attaches them again.
 #[must_use]
-pub struct Plan(Vec<(String, Option<Claim>)>);
+pub struct Plan {
+    service: Service,
+    detached: Vec<String>,
+}
+
+impl Plan {
+    pub fn commit(mut self) {
+        self.detached.clear();
+    }
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        for name in &self.detached {
+            self.service.keep(name, None);
+        }
+    }
+}
+
+/// What every keeper needs.
+struct Context {
+    owner: String,
+    initiator: initiator::Service,
+    engine: Engine,
+    state: StateDir,
+    /// Since when.
+    powering_off: watch::Sender<Option<Instant>>,
+}
 
 /// Changes are to be made one at a time. A clone can read the conditions meanwhile.
 #[derive(Clone)]
 pub struct Service {
-    owner: String,
-    initiator: initiator::Service,
+    context: Arc<Context>,
     attachments: Arc<watch::Sender<BTreeMap<String, Attachment>>>,
 }
 
@@ -71,25 +106,48 @@ pub fn link_path(export: &str) -> PathBuf {
     link::path(export)
 }
 
+/// Removes a device of any iserd daemon, running or not, even if it is in use.
+pub fn disconnect(device: &Path) -> io::Result<()> {
+    let found = Node::at(device).and_then(|node| Some((node, node.label().ok()?)));
+    let (node, label) = found.ok_or_else(|| {
+        io::Error::other(format!("iserd has not attached {}", escape_path(device)))
+    })?;
+    node.remove(&label)?;
+    link::remove(&label.export, node);
+    Ok(())
+}
+
 impl Service {
     /// `owner` is the same for every daemon that has this state folder, and for no other.
-    pub fn new(initiator: initiator::Service, owner: String) -> Self {
-        Self {
+    pub fn new(
+        initiator: initiator::Service,
+        engine: Engine,
+        state: StateDir,
+        owner: String,
+    ) -> Self {
+        let context = Context {
             owner,
             initiator,
+            engine,
+            state,
+            powering_off: watch::Sender::default(),
+        };
+        Self {
+            context: Arc::new(context),
             attachments: Arc::default(),
         }
     }
 
     /// Connects the devices that earlier daemons left, each once its export is up.
     pub fn take_back(&self) {
+        let mut found = BTreeMap::new();
         for node in Node::all() {
             match node.label() {
-                Ok(label) if label.owner == self.owner => {
+                Ok(label) if label.owner == self.context.owner => {
                     // Of two with one name, the other was disconnected and lingers while it is open.
                     let name = label.export.clone();
-                    if self.get(&name).is_none() || link::leads_to(&name, node) {
-                        self.keep(&name, Some((node, label)));
+                    if !found.contains_key(&name) || link::leads_to(&name, node) {
+                        found.insert(name, (node, label));
                     }
                 }
                 Err(Unreadable::OtherRelease) => {
@@ -100,6 +158,9 @@ impl Service {
                 _ => {}
             }
         }
+        for (name, attached) in found {
+            self.keep(&name, Some(attached));
+        }
     }
 
     fn keep(&self, name: &str, attached: Option<(Node, Label)>) -> Attachment {
@@ -108,15 +169,7 @@ impl Service {
             ..Default::default()
         });
         let (sender, dismissals) = mpsc::channel(1);
-        let keeper = Keeper {
-            name: name.to_owned(),
-            owner: self.owner.clone(),
-            initiator: self.initiator.clone(),
-            attached,
-            condition,
-            dismissals,
-        };
-        tokio::spawn(keeper.run());
+        Keeper::spawn(self.context.clone(), name, attached, condition, dismissals);
         let attachment = Attachment {
             condition: watched,
             dismissals: sender,
@@ -142,7 +195,7 @@ impl Service {
     }
 
     fn unknown(&self, name: &str) -> String {
-        let exports = self.initiator.exports();
+        let exports = self.context.initiator.exports();
         let remedy = near_miss(name, exports.iter().map(|(name, _)| &**name)).map_or_else(
             || "`iserd status` lists them".into(),
             |near| format!("did you mean {}?", quote(near)),
@@ -153,6 +206,7 @@ impl Service {
     /// Returns the device's link. Attaching what is attached changes nothing.
     pub async fn attach(&self, name: &str) -> Result<PathBuf, String> {
         let export = self
+            .context
             .initiator
             .export(name)
             .ok_or_else(|| self.unknown(name))?;
@@ -165,7 +219,8 @@ impl Service {
             return Ok(link::path(name));
         };
         if known.is_none() {
-            self.dismiss(name, None).await?;
+            let dismissed = self.dismiss(name, None).await;
+            dismissed.map_err(|cause| format!("cannot detach {name}: {cause}"))?;
         }
         let view = export.view.borrow();
         if let Some(cause) = view
@@ -179,14 +234,14 @@ impl Service {
 
     pub async fn detach(&self, name: &str) -> Result<(), String> {
         let Some(condition) = self.conditions().remove(name) else {
-            return Err(match self.initiator.export(name) {
+            return Err(match self.context.initiator.export(name) {
                 Some(_) => format!("{name} is not attached"),
                 None => self.unknown(name),
             });
         };
-        let claim = claim(&condition).await;
-        let claim = claim.map_err(|use_of_it| format!("cannot detach {name}: {use_of_it}"))?;
-        self.dismiss(name, claim).await
+        let detached = async { self.dismiss(name, claim(&condition).await?).await };
+        let detached = detached.await;
+        detached.map_err(|cause| format!("cannot detach {name}: {cause}"))
     }
 
     async fn dismiss(&self, name: &str, claim: Option<Claim>) -> Result<(), String> {
@@ -200,43 +255,48 @@ impl Service {
             answer.await.unwrap_or(Ok(()))
         };
         match timeout(COMMAND_PATIENCE, dismissed).await {
-            Ok(removed) => removed.map_err(|cause| format!("cannot detach {name}: {cause}")),
-            Err(_) => Err(format!("{name} will be detached when the kernel answers")),
+            Ok(removed) => removed.map_err(|cause| cause.to_string()),
+            Err(_) => Err("the kernel has not answered yet, and may still detach it".into()),
         }
     }
 
-    /// Refuses a config that would end a device which is in use. It disturbs nothing.
+    /// Detaches the devices that a config ends, or refuses it if one is in use. Only a detach shows for
+    /// certain that nobody has a device open, so those before such a one are attached again.
     pub async fn prepare(&self, config: &Config) -> Result<Plan, String> {
         let mut ending = Vec::new();
         for (name, condition) in self.conditions() {
-            let Some(export) = self.initiator.export(&name) else {
+            let Some(export) = self.context.initiator.export(&name) else {
                 continue;
             };
             let old = export.view.borrow().config.clone();
-            let change = match self
-                .initiator
-                .successor(&name, &config.exports, &config.discovers)
-            {
-                None => "remove it or give it another LUN",
-                Some(new) if old.attach && !new.attach => "detach it",
-                Some(new) if old.options.read_only != new.options.read_only => "change `read_only`",
-                Some(_) => continue,
-            };
-            let claim = claim(&condition).await.map_err(|use_of_it| {
-                format!("export {name} is in use, and this config would {change}: {use_of_it}")
-            })?;
-            ending.push((name, claim));
+            let change =
+                match self
+                    .context
+                    .initiator
+                    .successor(&name, &config.exports, &config.discovers)
+                {
+                    None => "remove it or give it another LUN",
+                    Some(new) if old.attach && !new.attach => "detach it",
+                    Some(new) if old.options.read_only != new.options.read_only => {
+                        "change `read_only`"
+                    }
+                    Some(_) => continue,
+                };
+            let refusal = format!("export {name} is in use, and this config would {change}");
+            let claim = claim(&condition).await;
+            let claim = claim.map_err(|use_of_it| format!("{refusal}: {use_of_it}"))?;
+            ending.push((name, claim, refusal));
         }
-        Ok(Plan(ending))
-    }
-
-    /// Detaches what the plan ends, before the exports change.
-    pub async fn commit(&self, plan: Plan) {
-        for (name, claim) in plan.0 {
-            if let Err(problem) = self.dismiss(&name, claim).await {
-                warn!("{problem}");
-            }
+        let mut plan = Plan {
+            service: self.clone(),
+            detached: Vec::new(),
+        };
+        for (name, claim, refusal) in ending {
+            let dismissed = self.dismiss(&name, claim).await;
+            dismissed.map_err(|use_of_it| format!("{refusal}: {use_of_it}"))?;
+            plan.detached.push(name);
         }
+        Ok(plan)
     }
 
     /// Attaches what the config asks for, once the exports have changed. It waits a little, and
@@ -259,6 +319,12 @@ impl Service {
         warnings
     }
 
+    /// The host is powering off, and must not wait long for a target that is down.
+    pub fn shorten_hold(&self) {
+        self.context.powering_off.send_replace(Some(Instant::now()));
+        self.context.initiator.limit_hold(POWER_OFF_HOLD);
+    }
+
     /// Leaves every device as it is, for the next daemon. The exports' own shutdown ends the connections.
     pub async fn shutdown(&self) {
         let attachments = self.attachments.send_replace(BTreeMap::new()).into_values();
@@ -269,6 +335,21 @@ impl Service {
             }
         };
         let _ = timeout(EXIT_PATIENCE, ended).await;
+    }
+
+    /// Bounds the wait of the requests that are left unanswered, once the exports have closed.
+    pub async fn recall_requests(&self) {
+        let owner = self.context.owner.clone();
+        let recalled = spawn_blocking(move || {
+            for node in Node::all() {
+                if let Some(label) = node.label().ok().filter(|label| label.owner == owner)
+                    && let Err(cause) = node.recall_requests(&label)
+                {
+                    warn!("unanswered requests on {node} will wait for the next daemon: {cause}");
+                }
+            }
+        });
+        let _ = timeout(EXIT_PATIENCE, recalled).await;
     }
 }
 

@@ -15,6 +15,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 const FAMILY: &str = "nbd";
 const DESTROY_ON_DISCONNECT: u64 = 1;
+const DISCONNECT_ON_CLOSE: u64 = 2;
 const SOCKET_ITEM: u16 = 1;
 const SOCKET_FD: u16 = 1;
 const LONGEST_REPLY: usize = 8192;
@@ -33,7 +34,8 @@ pub enum Setting<'a> {
     NoRequestTimeout,
     /// NBD's transmission flags.
     Flags(u16),
-    DestroyOnDisconnect,
+    /// Whether the last close disconnects the device. Either way, a disconnection destroys it.
+    DisconnectOnClose(bool),
     Socket(BorrowedFd<'a>),
     /// How long requests wait for a new socket before they fail.
     DeadConnectionTimeout(Duration),
@@ -57,7 +59,8 @@ impl Setting<'_> {
             Self::BlockSize(bytes) => number(3, bytes.into()),
             Self::NoRequestTimeout => number(4, 0),
             Self::Flags(flags) => number(5, flags.into()),
-            Self::DestroyOnDisconnect => number(6, DESTROY_ON_DISCONNECT),
+            Self::DisconnectOnClose(false) => number(6, DESTROY_ON_DISCONNECT),
+            Self::DisconnectOnClose(true) => number(6, DESTROY_ON_DISCONNECT | DISCONNECT_ON_CLOSE),
             Self::Socket(socket) => {
                 let fd = DefaultNla::new(SOCKET_FD, socket.as_raw_fd().to_ne_bytes().into());
                 nest(7, nest(SOCKET_ITEM, fd))

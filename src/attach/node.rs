@@ -10,6 +10,7 @@ use std::fmt;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -85,6 +86,10 @@ impl Node {
         Label::parse(&self.read("backend").unwrap_or_default())
     }
 
+    pub fn has(self, label: &Label) -> bool {
+        self.label().as_ref() == Ok(label)
+    }
+
     pub fn size(self) -> u64 {
         let sectors = self.read("size").and_then(|text| text.parse().ok());
         sectors.unwrap_or(0) * SECTOR
@@ -107,7 +112,7 @@ impl Node {
             Setting::Flags(shape.flags),
             Setting::NoRequestTimeout,
             Setting::DeadConnectionTimeout(shape.patience),
-            Setting::DestroyOnDisconnect,
+            Setting::DisconnectOnClose(false),
             Setting::Backend(&text),
             Setting::Socket(socket.as_fd()),
         ];
@@ -126,7 +131,7 @@ impl Node {
     }
 
     fn finish(self, label: &Label) -> io::Result<()> {
-        if self.label().as_ref() != Ok(label) {
+        if !self.has(label) {
             Driver::open()?.send(Command::Disconnect, self.0, &[])?;
             return Err(io::Error::other(
                 "the kernel shows no backend identifier in /sys; attaching needs Linux 5.14 or later",
@@ -148,7 +153,7 @@ impl Node {
 
     /// Returns whether the device is still there. Its number may be another's by now.
     fn send(self, command: Command, label: &Label, setting: Option<Setting>) -> io::Result<bool> {
-        if self.label().as_ref() != Ok(label) {
+        if !self.has(label) {
             return Ok(false);
         }
         let text = label.text();
@@ -167,6 +172,19 @@ impl Node {
         self.send(Command::Reconfigure, label, Some(setting))
     }
 
+    /// Has udev run its rules for a new disk again. LVM's activate volumes only at such an event.
+    pub fn announce(self) -> io::Result<()> {
+        fs::write(self.sysfs().join("uevent"), "add")
+    }
+
+    /// Makes the kernel take back the requests that a closed connection left unanswered. They then wait
+    /// for a daemon only as long as new ones do, and not for ever.
+    pub fn recall_requests(self, label: &Label) -> io::Result<()> {
+        let (closed, _) = UnixStream::pair()?;
+        self.set(label, Setting::Socket(closed.as_fd())).map(drop)
+    }
+
+    /// Whoever has the device open gets errors from now on.
     pub fn remove(self, label: &Label) -> io::Result<()> {
         self.send(Command::Disconnect, label, None).map(drop)
     }

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::tool::Outcome;
+use crate::attach::claim;
 use crate::config::{self, Config};
 use crate::control::{Change, Done, Request, client};
 
@@ -29,7 +30,8 @@ impl Socket {
     }
 
     pub async fn change(self, change: Change) -> Outcome {
-        let done: Done = client::ask(&self.path()?, &Request::Change(change)).await?;
+        let answer = client::ask(&self.path()?, &Request::Change(change)).await;
+        let done: Done = answer.map_err(claim::name_opener)?;
         for warning in done.warnings {
             let _ = writeln!(io::stderr(), "warning: {warning}");
         }

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::attach::claim;
+use crate::attach::{self, claim};
 use crate::control::Change;
 
 const DEFAULT_CONFIG: &str = "/etc/iserd/iserd.toml";
@@ -66,6 +66,10 @@ enum Command {
     #[command(name = claim::COMMAND, hide = true)]
     HoldDevice { device: PathBuf },
     #[command(hide = true)]
+    DisconnectDevice { device: PathBuf },
+    #[command(hide = true)]
+    ShortenHold(control::Socket),
+    #[command(hide = true)]
     WriteManuals { folder: PathBuf },
 }
 
@@ -82,6 +86,11 @@ pub fn main() -> ExitCode {
         Command::Reload(socket) => tool::run(socket.change(Change::Reload)),
         Command::Attach(named) => tool::run(named.change(Change::Attach)),
         Command::Detach(named) => tool::run(named.change(Change::Detach)),
+        Command::ShortenHold(socket) => tool::run(socket.change(Change::ShortenHold)),
+        Command::DisconnectDevice { device } => tool::run(async {
+            attach::disconnect(&device)?;
+            Ok(ExitCode::SUCCESS)
+        }),
         Command::WriteManuals { folder } => tool::run(manuals::write(&folder)),
         Command::HoldDevice { device } => {
             claim::hold(&device).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

@@ -37,6 +37,8 @@ pub enum Change {
     Reload,
     Attach(String),
     Detach(String),
+    /// The host is powering off.
+    ShortenHold,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

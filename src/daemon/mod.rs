@@ -78,7 +78,7 @@ impl Daemon {
         let initiator = initiator::Service::with_state(caller, config.initiator.buffer, &state)?;
         let mut daemon = Self {
             nbd: export::Server::new(initiator.clone()),
-            devices: attach::Service::new(initiator.clone(), owner),
+            devices: attach::Service::new(initiator.clone(), engine.clone(), state.clone(), owner),
             initiator,
             targets: Targets::new(target::Service::new(engine, Some(state))),
             metrics: None,
@@ -129,7 +129,7 @@ impl Daemon {
 
     /// Makes the difference between what runs and `config`. After an error the rest has still been done.
     async fn commit(&mut self, config: &Config, plan: Plan) -> Result<(), target::Error> {
-        self.devices.commit(plan.devices).await;
+        plan.devices.commit();
         let served = self.targets.commit(plan.targets).await;
         self.initiator.apply(&config.exports, &config.discovers);
         self.nbd.commit(plan.nbd).await;
@@ -154,6 +154,7 @@ impl Daemon {
         self.nbd.close().await;
         self.devices.shutdown().await;
         let flushed = self.initiator.shutdown().await;
+        self.devices.recall_requests().await;
         self.targets.shutdown().await && flushed
     }
 }

@@ -99,6 +99,11 @@ impl Service<'_> {
             Change::Reload => return self.reload().await,
             Change::Attach(name) => escape_path(&devices.attach(&name).await?),
             Change::Detach(name) => devices.detach(&name).await.map(|()| String::new())?,
+            Change::ShortenHold => {
+                info!("the host is powering off, so I/O waits only briefly for a path");
+                devices.shorten_hold();
+                String::new()
+            }
         };
         Ok(Done {
             message,

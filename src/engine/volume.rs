@@ -95,7 +95,7 @@ impl Volume {
         &self,
         socket: OwnedFd,
         args: &sys::iserd_nbd_args,
-    ) -> impl Future<Output = Result<Reply, Error>> + Send + use<> {
+    ) -> impl Future<Output = Result<Reply, Error>> + Send + Sync + use<> {
         self.0
             .call(sys::ISERD_OP_NBD_SERVE)
             .args(args)

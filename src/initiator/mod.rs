@@ -15,6 +15,7 @@ mod iscsi;
 mod ledger;
 mod limits;
 mod naming;
+mod overrides;
 mod path;
 mod probe;
 mod remote;
@@ -41,7 +42,7 @@ use self::roster::Roster;
 pub use self::scout::Progress;
 pub use self::transport::{Caller, Login};
 pub use self::view::{Device, Export, ExportState, PathState, PathView, View};
-use crate::config;
+use crate::config::{self, Hold};
 use crate::state::{StateDir, StateError};
 use crate::text::escape;
 
@@ -109,6 +110,35 @@ impl Service {
     /// Serves exactly these from now on, and disturbs only what differs. Waits for nothing.
     pub fn apply(&self, exports: &[config::Export], discovers: &[config::Discover]) {
         lock(&self.roster).apply(exports, discovers);
+    }
+
+    /// Has the export of this name wait for that disk, as if its config pinned it. `None` ends that.
+    pub fn expect_disk(&self, name: &str, identity: Option<String>) {
+        let mut roster = lock(&self.roster);
+        let identities = &mut roster.overrides.identities;
+        let earlier = match identity.clone() {
+            Some(identity) => identities.insert(name.to_owned(), identity),
+            None => identities.remove(name),
+        };
+        if earlier != identity {
+            roster.reconcile();
+        }
+    }
+
+    /// From now on no running export holds I/O for longer, and one whose I/O fails holds none.
+    pub fn limit_hold(&self, longest: Duration) {
+        let exports = self.exports();
+        let mut roster = lock(&self.roster);
+        for (name, export) in exports {
+            let view = export.view.borrow();
+            let hold = match view.config.options.hold {
+                Hold::For(hold) if hold <= longest => continue,
+                _ if view.state() == ExportState::Failed => Duration::ZERO,
+                _ => longest,
+            };
+            roster.overrides.holds.insert(name, Hold::For(hold));
+        }
+        roster.reconcile();
     }
 
     pub fn export(&self, name: &str) -> Option<Export> {

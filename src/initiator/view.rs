@@ -78,7 +78,7 @@ pub struct View {
     pub paths: Vec<PathView>,
     pub(super) down_since: Option<Instant>,
     /// Another disk has taken the place of its own.
-    pub(super) swapped: bool,
+    pub swapped: bool,
 }
 
 impl View {

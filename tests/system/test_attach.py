@@ -5,6 +5,7 @@ import signal
 import pytest
 from harness import MiB, fio, kernel, pattern, scaled, wait_until
 from harness.daemon import Daemon, export
+from harness.proxy import Proxy
 from harness.served import Served
 
 LINK = "/dev/iserd/data"
@@ -13,7 +14,7 @@ LINK = "/dev/iserd/data"
 class Site:
     """A target on the host, and a daemon in the guest that has its LUN as the export "data"."""
 
-    def __init__(self, host, guest, fabric=None, lun=None, **keys):
+    def __init__(self, host, guest, fabric=None, lun=None, proxied=False, prefix=(), **keys):
         self.guest = guest
         self.target = Served(host, "iser+tcp", address=guest.host_address)
         self.disk = self.target.add(**(lun or {}))
@@ -21,11 +22,14 @@ class Site:
         if fabric:
             guest.rdma(fabric)
         self.url = self.target.url("iser" if fabric else None)
+        if proxied:
+            self.proxy = Proxy(host, self.target, guest.host_address)
+            self.url = self.url.replace(f":{self.target.port}/", f":{self.proxy.port}/")
         guest.run("modprobe nbd nbds_max=4")
         guest.cleanup.callback(
             guest.run, f"! test -L {LINK} || {{ nbd-client -d $(readlink {LINK}); rm {LINK}; }}"
         )
-        self.daemon = Daemon(guest, export("data", self.url, **keys))
+        self.daemon = Daemon(guest, export("data", self.url, **keys), prefix=prefix)
         self.daemon.wait_log("export is attached" if keys.get("attach") else "export is up", timeout=60)
 
     def size(self):
@@ -92,19 +96,92 @@ def test_a_device_is_taken_back_only_for_the_same_disk(host, guest):
     assert site.daemon.stop() == 0
     write = guest.spawn(["dd", f"if={data}", f"of={LINK}", "bs=4k", "oflag=direct"])
 
-    def serve(lun):
-        site.target.luns[1] = lun
-        site.server.reload(str(site.target))
-        site.daemon.start()
-
     other = site.target.add()
-    serve(site.target.luns[1])
+    site.server.reload(str(site.target))
+    site.daemon.start()
     site.daemon.wait_log("belongs to another disk", timeout=60)
     assert not site.daemon.status()["healthy"] and write.running and other.allocated() == 0
 
-    assert site.daemon.stop() == 0
-    serve(original)
+    site.target.luns[1] = original
+    site.server.reload(str(site.target))
     assert write.wait() == 0 and site.disk.read(0, 4096) == pattern(4096)
+
+
+@pytest.mark.parametrize(
+    ("number", "fault"),
+    [
+        (signal.SIGKILL, "refusing"),
+        (signal.SIGKILL, "missing"),
+        *scaled(
+            [], [(signal.SIGKILL, "silent"), (signal.SIGKILL, "another disk"), (signal.SIGTERM, "refusing")]
+        ),
+    ],
+)
+def test_after_a_restart_requests_fail_when_hold_ends(host, guest, number, fault):
+    keys = {"attach": True, "hold": "2s", "quarantine": "1s", "path_timeout": "60s"}
+    site = Site(host, guest, proxied=True, **keys)
+    original, in_flight = site.target.luns[1], f"/sys/block/$(basename $(readlink {LINK}))/inflight"
+    guest.run(f"dd if={LINK} of=/dev/null count=1 iflag=direct")
+    site.proxy.stall()
+    requests = [
+        guest.spawn(f"dd if={LINK} of=/dev/null skip=99 count=1 iflag=direct"),
+        guest.spawn(f"dd if=/dev/urandom of={LINK} count=1 oflag=direct"),
+    ]
+    guest.run(f"until [[ $(xargs <{in_flight}) == '1 1' ]]; do sleep 0.05; done")
+    site.daemon.stop(number)
+    if number == signal.SIGTERM:
+        # With no daemon, only the requests that the kernel has taken back ever time out.
+        guest.run(f"until [[ $(xargs <{in_flight}) != '1 1' ]]; do sleep 0.05; done")
+    if fault != "silent":
+        site.proxy.down()
+        site.proxy.resume()
+    if fault == "missing":
+        site.daemon.configure()
+    if fault == "another disk":
+        other = site.target.add()
+        site.server.reload(str(site.target))
+        site.proxy.up()
+    site.daemon.start()
+
+    assert all(request.wait() == 1 and request.lines("Input/output error") for request in requests)
+    assert guest.run(["sync", LINK], check=False).lines("Input/output error")
+    device = site.daemon.status()["exports"][0]["device"]
+    assert device["state"] == "down" and device["last_error"]
+
+    if fault == "another disk":
+        assert other.allocated() == 0
+        site.target.luns[1] = original
+        site.server.reload(str(site.target))
+    elif fault == "silent":
+        site.proxy.resume()
+    else:
+        site.proxy.up()
+    site.daemon.reload(export("data", site.url, **keys))
+    site.daemon.wait_log("export is attached again", timeout=90)
+    guest.run(f"echo back | dd of={LINK} conv=sync,fsync oflag=direct")
+    assert site.disk.read(0, 5) == b"back\n"
+
+
+def test_an_opener_that_the_daemon_cannot_see_keeps_its_device(host, guest):
+    site = Site(host, guest, attach=True, prefix=["setpriv", "--bounding-set", "-sys_ptrace"])
+    site.target.add(2)
+    site.server.reload(str(site.target))
+    both = export("another", site.target.url(lun=2), attach=True), export("data", site.url, attach=True)
+    site.daemon.reload(*both)
+    holder = guest.spawn(f"exec 3<{LINK}; echo holding >&2; exec sleep 600")
+    holder.wait_log("holding")
+    for refused in (site.daemon.command("detach", "data", check=False), site.daemon.reload(check=False)):
+        assert refused.status == 1 and f"is open in process {holder.pid} (sleep)" in refused.log
+    wait_until(lambda: site.daemon.status()["healthy"], "the other device to return")
+
+    # The refusals have left nothing that acts on the last close.
+    holder.kill()
+    guest.run(
+        f"for link in {LINK} /dev/iserd/another; do dd if=$link of=/dev/null count=1 iflag=direct; done"
+    )
+    assert not site.daemon.lines("attached again")
+    site.daemon.reload()
+    assert guest.run("ls /dev/iserd; cat /sys/block/nbd*/backend || true").out == ""
 
 
 def test_a_reload_attaches_and_detaches(host, guest):

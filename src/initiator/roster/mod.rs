@@ -11,6 +11,7 @@ use tokio::task::{AbortHandle, JoinHandle};
 use self::discovered::{Lookout, Scouted};
 use super::export::{self, Plan, Running, is_continued};
 use super::naming::Names;
+use super::overrides::Overrides;
 use super::remote::{Context, Remote};
 use super::session::Session;
 use super::view::Export;
@@ -57,6 +58,8 @@ pub struct Roster {
     pub retiring: Vec<JoinHandle<bool>>,
     /// Touched whenever an export comes or goes.
     pub changes: watch::Sender<()>,
+    /// They take effect at the next [`Self::reconcile`].
+    pub overrides: Overrides,
 }
 
 /// For each place, the settings that somebody wants a session with.
@@ -102,6 +105,7 @@ impl Roster {
                 running: BTreeMap::new(),
                 retiring: Vec::new(),
                 changes: watch::Sender::new(()),
+                overrides: Overrides::default(),
             })
         })
     }
@@ -221,7 +225,7 @@ impl Roster {
         listed.unwrap_or(&export.options.session)
     }
 
-    fn reconcile(&mut self) {
+    pub fn reconcile(&mut self) {
         let listed = self.listed_targets();
         let mut wanted = self.discovered_exports(&listed);
         for export in &self.configured {
@@ -259,6 +263,7 @@ impl Roster {
         }
         drop(views);
         for (name, config) in wanted {
+            let config = self.overrides.apply(config);
             let running = self.run(old.remove(&name), config, &wishes);
             self.running.insert(name, running);
         }

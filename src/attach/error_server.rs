@@ -1,0 +1,44 @@
+//! A connection on which every request fails, for a device whose export has not come up within `hold`.
+//!
+//! The kernel gives up a request that it has sent only if a server says so, and sends it again only to
+//! a new socket.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use super::connection::Connection;
+use crate::engine::{Engine, Peer, Volume, sys};
+
+/// Dropping this closes the connection. Requests that it has not answered go to the next one.
+pub struct ErrorServer {
+    pub connection: Connection,
+    _volume: Volume,
+    _peer: Peer,
+}
+
+impl ErrorServer {
+    /// Also returns the kernel's end.
+    pub async fn start(engine: &Engine, name: &str) -> io::Result<(Self, OwnedFd)> {
+        // Reads and writes lie past the end of this volume, and a flush finds no route.
+        let args = sys::iserd_volume_args {
+            size: 0,
+            block_size: 512,
+            max_transfer: sys::ISERD_MAX_TRANSFER,
+            write_cache: sys::ISERD_CACHE_ON,
+            hold: u64::MAX,
+            refuse_waits: 1,
+            ..Default::default()
+        };
+        let peer = Peer::create(engine.place(), sys::ISERD_MAX_REQUEST.into()).await;
+        let peer = peer.map_err(io::Error::other)?;
+        let volume = Volume::create(&peer, name, &args).await;
+        let volume = volume.map_err(io::Error::other)?;
+        let (connection, socket) = Connection::serve(&volume)?;
+        let server = Self {
+            connection,
+            _volume: volume,
+            _peer: peer,
+        };
+        Ok((server, socket))
+    }
+}

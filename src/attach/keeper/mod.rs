@@ -1,0 +1,345 @@
+//! The task that keeps one export's block device connected, and as large as its disk.
+//!
+//! A call into the kernel is never abandoned, so the task always knows what the kernel has.
+
+mod waiting;
+
+use std::convert::Infallible;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tracing::{info, warn};
+
+use super::claim::{self, Claim};
+use super::connection::Connection;
+use super::error_server::ErrorServer;
+use super::label::Label;
+use super::netlink::Setting;
+use super::node::{Node, RESEND_INTERVAL, Shape};
+use super::{Context, link, record};
+use crate::config::Hold;
+use crate::initiator::{Device, ExportState, View};
+use crate::text::format_size;
+
+/// How much longer than `hold` I/O waits for a daemon, so that even `hold = "0s"` outlasts a restart.
+const RESTART_ALLOWANCE: Duration = Duration::from_secs(60);
+/// The kernel has no word for it.
+const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+const PAUSE_BEFORE_RECONNECT: Duration = Duration::from_millis(100);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default)]
+pub struct Condition {
+    pub node: Option<Node>,
+    pub connected: bool,
+    /// Why it is not connected, unless it only waits for its export.
+    pub problem: Option<String>,
+}
+
+/// Asks for the device to be removed. It is claimed, if there is one.
+pub struct Dismissal {
+    pub claim: Option<Claim>,
+    pub done: oneshot::Sender<io::Result<()>>,
+}
+
+pub struct Keeper {
+    name: String,
+    context: Arc<Context>,
+    /// What the kernel has.
+    attached: Option<(Node, Label)>,
+    condition: watch::Sender<Condition>,
+    /// When this closes, the task ends and leaves the device to the next daemon.
+    dismissals: mpsc::Receiver<Dismissal>,
+    /// As in the device's record.
+    hold: Option<Hold>,
+    unserved_since: Instant,
+    error_server: Option<ErrorServer>,
+}
+
+/// Why a round of service ended.
+enum End {
+    LinkDead,
+    Failed(io::Error),
+    /// Somebody else has disconnected the device.
+    Vanished,
+    Dismissed,
+}
+
+impl From<io::Error> for End {
+    fn from(cause: io::Error) -> Self {
+        Self::Failed(cause)
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    spawn_blocking(work).await?
+}
+
+fn patience(view: &View) -> Duration {
+    match view.config.options.hold {
+        Hold::For(hold) => hold + RESTART_ALLOWANCE,
+        Hold::Forever => FOREVER,
+    }
+}
+
+/// Only the kernel knows of every opener, so it is left to disconnect the device at its last close.
+async fn disconnect_unless_open(node: Node, label: &Label, claim: Claim) -> io::Result<()> {
+    let arm = |armed| {
+        let label = label.clone();
+        blocking(move || node.set(&label, Setting::DisconnectOnClose(armed)))
+    };
+    arm(true).await?;
+    claim.release().await;
+    let deadline = Instant::now() + claim::PROBE_PATIENCE;
+    while node.has(label) && Instant::now() < deadline {
+        sleep(claim::PROBE_PAUSE).await;
+    }
+    match arm(false).await? {
+        true => Err(io::Error::other(format!("{node} {}", claim::UNSEEN_OPENER))),
+        false => Ok(()),
+    }
+}
+
+impl Keeper {
+    /// Starts the task. The export of a device that is there already waits for that device's disk.
+    pub fn spawn(
+        context: Arc<Context>,
+        name: &str,
+        attached: Option<(Node, Label)>,
+        condition: watch::Sender<Condition>,
+        dismissals: mpsc::Receiver<Dismissal>,
+    ) {
+        let identity = attached.as_ref().map(|(_, label)| label.identity.clone());
+        context.initiator.expect_disk(name, identity);
+        let keeper = Self {
+            name: name.to_owned(),
+            context,
+            attached,
+            condition,
+            dismissals,
+            hold: None,
+            unserved_since: Instant::now(),
+            error_server: None,
+        };
+        tokio::spawn(keeper.run());
+    }
+
+    async fn run(mut self) {
+        if self.attached.is_some() {
+            self.hold = record::read(&self.context.state, &self.name).await;
+        }
+        let mut pause = Duration::ZERO;
+        loop {
+            let Err(end) = self.serve(pause).await;
+            pause = PAUSE_BEFORE_RECONNECT;
+            if self.condition.borrow().connected {
+                self.condition.send_modify(|now| now.connected = false);
+                self.unserved_since = Instant::now();
+            }
+            match end {
+                End::LinkDead if self.has_vanished() => break,
+                End::LinkDead => {}
+                End::Failed(cause) => {
+                    self.complain(cause.to_string());
+                    pause = PAUSE_AFTER_FAILURE;
+                }
+                End::Vanished => break,
+                End::Dismissed => return,
+            }
+        }
+        if let Some((node, _)) = self.attached {
+            let name = &self.name;
+            match *self.context.powering_off.borrow() {
+                Some(_) => info!("export is detached: {name} from {node}"),
+                None => warn!("export {name}: something else has disconnected {node}"),
+            }
+        }
+        self.forget().await;
+    }
+
+    fn has_vanished(&self) -> bool {
+        let is_gone = |(node, label): &(Node, Label)| !node.has(label);
+        self.attached.as_ref().is_some_and(is_gone)
+    }
+
+    /// Removes what is left of a device that has gone.
+    async fn forget(&mut self) {
+        self.context.initiator.expect_disk(&self.name, None);
+        if let Some((node, _)) = self.attached {
+            link::remove(&self.name, node);
+            record::remove(&self.context.state, &self.name).await;
+        }
+    }
+
+    async fn note_hold(&mut self, hold: Hold) {
+        if self.attached.is_some() && self.hold.replace(hold) != Some(hold) {
+            record::write(&self.context.state, &self.name, hold).await;
+        }
+    }
+
+    fn complain(&self, problem: String) {
+        self.condition.send_modify(|now| {
+            if now.problem.as_ref() != Some(&problem) {
+                warn!("cannot attach {}: {problem}", self.name);
+            }
+            now.problem = Some(problem);
+        });
+    }
+
+    /// One connection, from waiting for the export to its end.
+    async fn serve(&mut self, pause: Duration) -> Result<Infallible, End> {
+        let (mut export, device) = self.wait_for_disk(pause).await?;
+        let mut told_patience = None;
+        let mut resizable_at = Instant::now();
+        let (mut connection, socket) = Connection::serve(&device.volume)?;
+        let is_new = self.attached.is_none();
+        let node = match self.attached {
+            Some((node, _)) => {
+                self.reconnect(socket).await?;
+                info!("export is attached again: {} as {node}", self.name);
+                if node.is_read_only() != device.read_only {
+                    warn!(
+                        "{node} and export {} differ in being read-only; detach and attach it",
+                        self.name
+                    );
+                }
+                // A resize would wait for requests that only their timers send again.
+                resizable_at += RESEND_INTERVAL + Duration::from_secs(2);
+                node
+            }
+            None => {
+                let patience = *told_patience.insert(patience(&export.view.borrow()));
+                self.create(&device, patience, socket).await?
+            }
+        };
+        self.publish(node, is_new);
+        self.condition.send_replace(Condition {
+            node: Some(node),
+            connected: true,
+            problem: None,
+        });
+
+        loop {
+            let view = export.view.borrow_and_update().clone();
+            let patience = patience(&view);
+            if told_patience.replace(patience) != Some(patience) {
+                self.set(Setting::DeadConnectionTimeout(patience)).await?;
+            }
+            let size = view.device.as_ref().map_or(0, |device| device.size);
+            let may_grow = size > node.size() && view.state() == ExportState::Up;
+            let hold = view.config.options.hold;
+            drop(view);
+            self.note_hold(hold).await;
+            tokio::select! {
+                biased;
+                told = self.dismissals.recv() => self.obey(told).await?,
+                ended = connection.ended() => {
+                    if let Err(problem) = ended {
+                        warn!("export {}: lost the connection to {node}: {problem}", self.name);
+                    }
+                    return Err(End::LinkDead);
+                }
+                changed = export.view.changed() => changed.map_err(|_| End::LinkDead)?,
+                () = sleep_until(resizable_at), if may_grow => {
+                    self.set(Setting::Size(size)).await?;
+                    info!("{node} has grown to {}", format_size(size));
+                    resizable_at = Instant::now() + PAUSE_BEFORE_RECONNECT;
+                }
+            }
+        }
+    }
+
+    /// udev heard of the device before its link was there, and perhaps before it had a size.
+    fn publish(&self, node: Node, is_new: bool) {
+        let was_linked = link::leads_to(&self.name, node);
+        if let Err(cause) = link::make(&self.name, node) {
+            warn!("cannot make {}: {cause}", link::path(&self.name).display());
+        }
+        if (is_new || !was_linked)
+            && let Err(cause) = node.announce()
+        {
+            warn!("cannot tell udev of {node}: {cause}");
+        }
+    }
+
+    async fn create(
+        &mut self,
+        device: &Device,
+        patience: Duration,
+        socket: OwnedFd,
+    ) -> io::Result<Node> {
+        let label = Label {
+            owner: self.context.owner.clone(),
+            export: self.name.clone(),
+            identity: device.identity.clone(),
+            block_size: device.block_size,
+        };
+        link::check_free(&label)?;
+        let shape = Shape {
+            size: device.size,
+            flags: device.offer(&self.name).flags(),
+            patience,
+        };
+        let create = move || Ok((Node::create(&label, &shape, &socket)?, label));
+        let &mut (node, _) = self.attached.insert(blocking(create).await?);
+        info!("export is attached: {} as {node}", self.name);
+        Ok(node)
+    }
+
+    async fn reconnect(&self, socket: OwnedFd) -> Result<(), End> {
+        // The last daemon may have died in the middle of a detach.
+        self.set(Setting::DisconnectOnClose(false)).await?;
+        let (node, label) = self.attached.clone().ok_or(End::Vanished)?;
+        let is_there = blocking(move || node.set(&label, Setting::Socket(socket.as_fd()))).await?;
+        is_there.then_some(()).ok_or(End::Vanished)
+    }
+
+    async fn set(&self, setting: Setting<'static>) -> Result<(), End> {
+        let (node, label) = self.attached.clone().ok_or(End::Vanished)?;
+        let is_there = blocking(move || node.set(&label, setting)).await?;
+        is_there.then_some(()).ok_or(End::Vanished)
+    }
+
+    /// Returns only if the device is to stay after all.
+    async fn obey(&mut self, told: Option<Dismissal>) -> Result<(), End> {
+        let Dismissal { claim, done } = told.ok_or(End::Dismissed)?;
+        let removed = self.remove(claim).await;
+        let is_over = removed.is_ok();
+        let _ = done.send(removed);
+        if is_over { Err(End::Dismissed) } else { Ok(()) }
+    }
+
+    async fn remove(&mut self, claim: Option<Claim>) -> io::Result<()> {
+        let Some((node, label)) = self.attached.clone() else {
+            return Ok(());
+        };
+        match claim {
+            Some(claim) => disconnect_unless_open(node, &label, claim).await?,
+            None => blocking(move || node.remove(&label)).await?,
+        }
+        self.forget().await;
+        info!("export is detached: {} from {node}", self.name);
+        // Closing a device writes its pages back, but does not flush the disk's cache.
+        let export = self.context.initiator.export(&self.name);
+        if let Some(device) = export.and_then(|export| export.view.borrow().device.clone())
+            && !matches!(
+                timeout(FLUSH_PATIENCE, device.volume.flush()).await,
+                Ok(Ok(()))
+            )
+        {
+            warn!(
+                "export {}: the target confirmed no flush after the detach",
+                self.name
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! A keeper's time without a connection to its export: I/O waits for `hold`, and then fails.
+
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+use tracing::error;
+
+use super::{End, Keeper, PAUSE_BEFORE_RECONNECT};
+use crate::attach::POWER_OFF_HOLD;
+use crate::attach::error_server::ErrorServer;
+use crate::attach::label::Label;
+use crate::config::{ExportOptions, Hold};
+use crate::initiator::{Device, Export, ExportState, View};
+
+/// A login that is under way is not an outage, even where `hold` is zero.
+const LOGIN_GRACE: Duration = Duration::from_secs(10);
+
+/// Never returns for `None`.
+async fn if_any<T>(event: Option<impl Future<Output = T>>) -> T {
+    match event {
+        Some(event) => event.await,
+        None => pending().await,
+    }
+}
+
+impl Keeper {
+    /// Waits until the export has a working path to the device's disk, and at least for `pause`.
+    pub(super) async fn wait_for_disk(&mut self, pause: Duration) -> Result<(Export, Device), End> {
+        let mut changes = self.context.initiator.changes();
+        let mut powering_off = self.context.powering_off.subscribe();
+        let mut pause_ends = Some(Instant::now() + pause);
+        loop {
+            let mut export = self.context.initiator.export(&self.name);
+            if let Some(export) = &mut export {
+                let view = export.view.borrow_and_update().clone();
+                let (hold, found) = (view.config.options.hold, self.disk_in(&view));
+                drop(view);
+                self.note_hold(hold).await;
+                if let Some(device) = found.filter(|_| pause_ends.is_none()) {
+                    if self.error_server.take().is_none() {
+                        return Ok((export.clone(), device));
+                    }
+                    // The kernel takes a new socket only when it has seen the old one close.
+                    pause_ends = Some(Instant::now() + PAUSE_BEFORE_RECONNECT);
+                    self.unserved_since = Instant::now();
+                }
+            }
+            let hold_ends = self.hold_ends().filter(|_| pause_ends.is_none());
+            let error_server = self.error_server.as_mut();
+            tokio::select! {
+                biased;
+                told = self.dismissals.recv() => self.obey(told).await?,
+                () = if_any(pause_ends.map(sleep_until)) => pause_ends = None,
+                Ok(()) = changes.changed() => {}
+                Ok(()) = powering_off.changed() => {}
+                Ok(()) = if_any(export.as_mut().map(|export| export.view.changed())) => {}
+                _ = if_any(error_server.map(|server| server.connection.ended())) => {
+                    self.error_server = None;
+                    return Err(End::LinkDead);
+                }
+                () = if_any(hold_ends.map(sleep_until)) => self.fail_requests().await?,
+            }
+        }
+    }
+
+    /// The export's disk, if it is up and is the device's.
+    fn disk_in(&self, view: &View) -> Option<Device> {
+        if let Some((node, label)) = &self.attached {
+            let difference = match &view.device {
+                Some(device) => difference(label, node.size(), device),
+                None => view
+                    .swapped
+                    .then(|| format!("no path leads to the identity {}", label.identity)),
+            };
+            if let Some(difference) = difference {
+                self.complain(format!(
+                    "{node} belongs to another disk: {difference}; restore that LUN, or unmount and detach"
+                ));
+                return None;
+            }
+        }
+        let is_up = view.state() == ExportState::Up;
+        view.device.clone().filter(|_| is_up)
+    }
+
+    /// Whether the export may yet come up at its first attempt.
+    fn is_logging_in(&self) -> bool {
+        let initiator = &self.context.initiator;
+        let Some(export) = initiator.export(&self.name) else {
+            return initiator.discovers();
+        };
+        let view = export.view.borrow();
+        view.paths.iter().any(|path| path.last_error().is_none())
+    }
+
+    /// `None` if requests may wait for ever, or none waits.
+    fn hold_ends(&self) -> Option<Instant> {
+        if self.attached.is_none() || self.error_server.is_some() {
+            return None;
+        }
+        let own = match self.hold.unwrap_or(ExportOptions::default().hold) {
+            Hold::For(hold) if self.is_logging_in() => {
+                Some(self.unserved_since + hold.max(LOGIN_GRACE))
+            }
+            Hold::For(hold) => Some(self.unserved_since + hold),
+            Hold::Forever => None,
+        };
+        let powering_off = *self.context.powering_off.borrow();
+        let last = powering_off.map(|since| since + POWER_OFF_HOLD);
+        own.into_iter().chain(last).min()
+    }
+
+    async fn fail_requests(&mut self) -> Result<(), End> {
+        let (node, _) = *self.attached.as_ref().ok_or(End::Vanished)?;
+        let (server, socket) = ErrorServer::start(&self.context.engine, &self.name).await?;
+        self.reconnect(socket).await?;
+        self.error_server = Some(server);
+        error!(
+            "export {}: not up for longer than hold; I/O on {node} fails until it is",
+            self.name
+        );
+        self.condition.send_modify(|now| {
+            let problem = || "its I/O fails, since the export has not come up within hold".into();
+            now.problem.get_or_insert_with(problem);
+        });
+        Ok(())
+    }
+}
+
+/// Why `found` is not the disk that a device of this label and size was made for.
+fn difference(label: &Label, size: u64, found: &Device) -> Option<String> {
+    let (what, found, expected) = if found.identity != label.identity {
+        ("identity", found.identity.clone(), label.identity.clone())
+    } else if found.block_size != label.block_size {
+        (
+            "block size",
+            found.block_size.to_string(),
+            label.block_size.to_string(),
+        )
+    } else if found.size < size {
+        ("size", found.size.to_string(), size.to_string())
+    } else {
+        return None;
+    };
+    Some(format!(
+        "the export's {what} is {found} instead of {expected}"
+    ))
+}
