@@ -7,7 +7,9 @@ deb: plugin
 
 test-install: plugin lab
 	$(CARGO) fetch --locked
-	$(PYTEST) -m install
+	@packaging/setup system
+	tests/lab/prepare-system
+	ISERD="$${CARGO_TARGET_DIR:-target}/release/iserd" $(PYTEST) -m install $(ARGS)
 
 # The daemon too, which costs only its link.
 plugin:

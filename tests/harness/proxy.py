@@ -215,10 +215,10 @@ class IscsiProxy(Proxy):
     `seen` lists the PDUs, as they were sent and with no payload beyond 8 KiB.
     """
 
-    def __init__(self, host, peer, rewrite=None):
+    def __init__(self, host, peer, rewrite=None, address=None):
         self.rewrite = rewrite
         self.seen = []
-        super().__init__(host, peer)
+        super().__init__(host, peer, address)
 
     def sent(self, opcode):
         return [pdu for pdu in self.seen if pdu.opcode == opcode]

@@ -35,7 +35,8 @@ def test_the_package(host, tgt):
 def check_unit(host, root):
     # The system's own units are laid beside it, so that its order is checked against theirs.
     host.run(f"cp -rn /lib/systemd/system {root}/lib/systemd/")
-    verified = host.run(["systemd-analyze", "verify", "--man=no", f"--root={root}", "iserd.service"])
+    units = ["iserd.service", "iserd-shutdown.service"]
+    verified = host.run(["systemd-analyze", "verify", "--man=no", f"--root={root}", *units])
     assert not verified.out and not verified.log
 
 
