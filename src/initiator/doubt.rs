@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{debug, error, info, warn};
 
@@ -25,6 +25,7 @@ pub struct Doubt {
     /// Has the lost session's ID, and is kept logging in for the sake of the fence.
     session: watch::Sender<Option<Arc<Session>>>,
     is_settled: watch::Sender<bool>,
+    abandoned: Notify,
 }
 
 impl Doubt {
@@ -35,6 +36,7 @@ impl Doubt {
             fence: fence.map(Arc::new),
             session: watch::Sender::default(),
             is_settled: watch::Sender::default(),
+            abandoned: Notify::new(),
         })
     }
 
@@ -77,11 +79,11 @@ impl Doubt {
         };
         let on_own_logins = async {
             let mut sessions = self.session.subscribe();
-            let session = sessions.wait_for(Option::is_some).await;
-            let mut state = session.ok()?.as_ref()?.state.clone();
+            let session = sessions.wait_for(Option::is_some).await.ok()?.clone()?;
             let mut backoff = Backoff::default();
             loop {
-                let up = state.borrow_and_update().up.clone();
+                let news = session.changed.notified();
+                let up = session.state.borrow().up.clone();
                 let mut pause = None;
                 if let Some(up) = up.filter(|up| fence.may_be_proven_by(up))
                     && let Err(failure) = fence.try_on(&up).await
@@ -91,7 +93,7 @@ impl Doubt {
                 }
                 tokio::select! {
                     biased;
-                    changed = state.changed() => changed.ok()?,
+                    () = news => {}
                     () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
                 }
             }
@@ -116,15 +118,13 @@ pub struct Holds {
 #[derive(Default)]
 pub struct Doubts {
     open: Arc<Mutex<Vec<Arc<Doubt>>>>,
-    /// Each doubt's task holds a receiver.
-    is_abandoned: watch::Sender<bool>,
 }
 
 impl Doubts {
     /// Keeps the doubt until it is fenced, or else until `expiry`.
     pub fn open(&self, doubt: Arc<Doubt>, expiry: Instant, holds: Holds) {
         lock(&self.open).push(doubt.clone());
-        let (open, mut is_abandoned) = (self.open.clone(), self.is_abandoned.subscribe());
+        let open = self.open.clone();
         tokio::spawn(async move {
             let PathRecord { export, path, .. } = &doubt.record;
             let is_settled = tokio::select! {
@@ -141,7 +141,7 @@ impl Doubts {
                     warn!("export {export}: the lost session of {path} could not be fenced, and its quarantine is over");
                     true
                 }
-                _ = is_abandoned.wait_for(|is| *is) => false,
+                () = doubt.abandoned.notified() => false,
             };
             doubt.session.send_replace(None);
             if let Some(fence) = &doubt.fence {
@@ -163,13 +163,19 @@ impl Doubts {
 
     /// Gives fences that are under way a last chance. Returns whether no doubt is left.
     pub async fn abandon(&self, grace: Duration) -> bool {
-        let _ = timeout(grace, self.is_abandoned.closed()).await;
-        self.is_abandoned.send_replace(true);
+        let all_settled = async {
+            for doubt in self.matching(|_| true) {
+                doubt.settled().await;
+            }
+        };
+        let _ = timeout(grace, all_settled).await;
         let open = lock(&self.open);
-        for PathRecord { export, path, .. } in open.iter().map(|doubt| &doubt.record) {
+        for doubt in open.iter() {
+            let PathRecord { export, path, .. } = &doubt.record;
             error!(
                 "export {export}: an unanswered write may still land, since its session on {path} was not fenced"
             );
+            doubt.abandoned.notify_one();
         }
         open.is_empty()
     }

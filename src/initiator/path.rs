@@ -61,10 +61,11 @@ impl Watcher {
     }
 
     pub async fn run(mut self) {
-        let mut state = self.session.state.clone();
+        let session = self.session.clone();
         let mut backoff = Backoff::default();
         loop {
-            let current = state.borrow_and_update().clone();
+            let news = session.changed.notified();
+            let current = session.state.borrow().clone();
             let withdrawals = *self.withdrawals.borrow_and_update();
             let mut again = None;
             let finding = match current.up {
@@ -97,10 +98,9 @@ impl Watcher {
             }
             tokio::select! {
                 biased;
-                Ok(()) = state.changed() => {}
+                () = news => {}
                 Ok(()) = self.withdrawals.changed() => {}
                 () = sleep(again.unwrap_or_default()), if again.is_some() => {}
-                else => return,
             }
         }
     }

@@ -58,6 +58,9 @@ pub struct Session {
     /// Those of its lost links. It changes when one may have found another portal to go through.
     fences: watch::Sender<Vec<Weak<Fence>>>,
     link_users: watch::Sender<()>,
+    /// Notified whenever `state` is. It wakes several waiters in a fixed order, which a watch does not, and
+    /// so lets the simulation repeat a seed.
+    pub(super) changed: Arc<Notify>,
     options: watch::Sender<SessionOptions>,
     relist: Arc<Notify>,
     _is_wanted: Arc<()>,
@@ -80,6 +83,7 @@ impl Session {
             is_first: ticket.copy() == 0,
             fences: watch::Sender::default(),
             link_users: watch::Sender::default(),
+            changed: Arc::default(),
             options: watch::Sender::new(options.clone()),
             relist: Arc::default(),
             _is_wanted: is_wanted,
@@ -99,6 +103,7 @@ impl Session {
             state,
             fences: session.fences.subscribe(),
             link_users: session.link_users.clone(),
+            changed: session.changed.clone(),
             options: session.options.subscribe(),
             relist: session.relist.clone(),
             link: None,
@@ -156,6 +161,7 @@ struct Runner {
     state: watch::Sender<State>,
     fences: watch::Receiver<Vec<Weak<Fence>>>,
     link_users: watch::Sender<()>,
+    changed: Arc<Notify>,
     options: watch::Receiver<SessionOptions>,
     relist: Arc<Notify>,
     link: Option<Arc<Link>>,
@@ -182,8 +188,15 @@ impl Runner {
         }
     }
 
+    /// `change` returns whether there is news.
+    fn announce(&self, change: impl FnOnce(&mut State) -> bool) {
+        if self.state.send_if_modified(change) {
+            self.changed.notify_waiters();
+        }
+    }
+
     fn report_down(&self, cause: &Failure) {
-        self.state.send_if_modified(|state| {
+        self.announce(|state| {
             let is_news =
                 state.up.take().is_some() || state.last_error.as_ref() != Some(&cause.message);
             if is_news {
@@ -333,7 +346,7 @@ impl Runner {
         always: bool,
     ) -> Result<(), Failure> {
         let luns = list_luns(link).await?.map(Arc::new);
-        self.state.send_if_modified(|state| {
+        self.announce(|state| {
             let old = state.up.replace(Up {
                 link: link.clone(),
                 luns: luns.clone(),
