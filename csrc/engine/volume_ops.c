@@ -40,10 +40,20 @@ static void on_withdrawn(struct volume *volume, uint32_t index)
 	tell_watcher(owner_of(volume));
 }
 
+static void on_lost_write_changed(struct volume *volume)
+{
+	owner_of(volume)->withdrawals.lost_write = volume_has_lost_write(volume);
+	owner_of(volume)->withdrawals_are_news = true;
+	tell_watcher(owner_of(volume));
+}
+
 static void on_drained(struct volume *volume, int error)
 {
 	struct call *call = call_unpark(&owner_of(volume)->draining);
-	if (call && error)
+	if (call && error == ENODATA)
+		call_fail(call, error,
+			  "the target has lost a write, which the disk's next flush will report");
+	else if (call && error)
 		call_fail(call, error, "its last flush failed, so writes may be lost: %s", errno_text(error));
 	else if (call)
 		call_reply(call, NULL, 0);
@@ -94,6 +104,8 @@ void op_volume_create(struct call *call)
 	}
 	volume->object.type = &volume_type;
 	volume->volume.withdrawn = on_withdrawn;
+	volume->volume.lost_write_changed = on_lost_write_changed;
+	volume->withdrawals.lost_write = volume_has_lost_write(&volume->volume);
 	volume->volume.drained = on_drained;
 	volume->volume.closed = on_closed;
 	/* Even if this closes the volume, it is freed only later. */

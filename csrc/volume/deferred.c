@@ -22,6 +22,8 @@ static void lose_write(struct volume *volume)
 		return;
 	}
 	errors->count += !has_copies;
+	if (!has_copies)
+		volume->lost_write_changed(volume);
 	volume_complain(volume, "the target has lost a write that it had acknowledged (a deferred error); %s",
 			has_copies ? "sending the unflushed writes again" : "the next flush fails");
 	/* This also has each write go again that is waiting for a flush of its own. */
@@ -79,4 +81,5 @@ void deferred_report(struct volume_request *flush)
 		return;
 	errors->reported = errors->count;
 	flush->block.error = EIO;
+	flush->volume->lost_write_changed(flush->volume);
 }

@@ -25,7 +25,7 @@ void volume_complain(struct volume *volume, const char *format, ...)
 
 static void end_drain(struct volume *volume, int error)
 {
-	volume->drained(volume, volume->deferred.count == volume->deferred.reported ? error : EIO);
+	volume->drained(volume, volume_has_lost_write(volume) ? ENODATA : error);
 }
 
 static void on_last_flush(struct block_request *block)
@@ -89,6 +89,7 @@ int volume_init(struct volume *volume, struct peer *peer, const struct iserd_vol
 	peer->volumes++;
 	list_append(&peer->volume_list, &volume->in_peer);
 	volume->args = *args;
+	volume->deferred.count = args->lost_write;
 	cache_configure(volume, args->write_cache);
 	volume->block_shift = (uint32_t)__builtin_ctz(args->block_size);
 	list_init(&volume->writers);

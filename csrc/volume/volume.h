@@ -125,9 +125,16 @@ struct volume {
 
 	/* The owner's. */
 	void (*withdrawn)(struct volume *volume, uint32_t route); /* its LUN must be checked again */
+	void (*lost_write_changed)(struct volume *volume);
 	void (*drained)(struct volume *volume, int error);
 	void (*closed)(struct volume *volume);
 };
+
+/* Whether there is a deferred error that no client's flush has reported. */
+static inline bool volume_has_lost_write(const struct volume *volume)
+{
+	return volume->deferred.count != volume->deferred.reported;
+}
 
 /* `volume` is zeroed. Returns 0 or an errno value. */
 int volume_init(struct volume *volume, struct peer *peer, const struct iserd_volume_args *args,

@@ -24,6 +24,8 @@ const STOPPED: &str = "stopped";
 const EXTRA_SESSIONS: &str = "extra-sessions";
 /// The paths that may have such writes. The next daemon's exports may not have them all.
 const PATHS: &str = "paths";
+/// The disks that have lost a write, of which no client has been told. A clean stop leaves this too.
+const LOST_WRITES: &str = "lost-writes";
 
 #[derive(Serialize, Deserialize)]
 struct Run {
@@ -41,6 +43,13 @@ pub struct PathRecord {
     pub quarantine: Duration,
 }
 
+/// A disk with a deferred error, and the export that heard of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LostWrite {
+    pub identity: String,
+    pub export: String,
+}
+
 /// What the ledger is to say.
 #[derive(Default)]
 struct Wanted {
@@ -49,6 +58,7 @@ struct Wanted {
     /// The crashed daemon's, which no export has taken on yet.
     inherited: Vec<PathRecord>,
     changes: u64,
+    lost_writes: Vec<LostWrite>,
     /// The daemon is stopping, and what its exports leave behind stays on record.
     is_frozen: bool,
 }
@@ -152,6 +162,7 @@ impl Ledger {
         let paths: BTreeSet<PathRecord> = state.read(RUN, PATHS)?.unwrap_or_default();
         let wanted = Wanted {
             inherited: paths.iter().filter(|_| after_crash).cloned().collect(),
+            lost_writes: state.read(RUN, LOST_WRITES)?.unwrap_or_default(),
             ..Wanted::default()
         };
         let saved = Saved {
@@ -222,6 +233,41 @@ impl Ledger {
             Ok(())
         };
         files.save(mark).await
+    }
+
+    pub(super) fn find_lost_write(
+        &self,
+        concerns: impl Fn(&LostWrite) -> bool,
+    ) -> Option<LostWrite> {
+        let wanted = lock(&self.files.as_ref()?.wanted);
+        wanted
+            .lost_writes
+            .iter()
+            .find(|each| concerns(each))
+            .cloned()
+    }
+
+    pub(super) async fn note_lost_write(
+        &self,
+        lost: LostWrite,
+        is_unreported: bool,
+    ) -> Result<(), String> {
+        let Some(files) = self.files.clone() else {
+            return Ok(());
+        };
+        let shared = files.clone();
+        let note = move |state: &StateDir, _: &mut Saved| {
+            let mut wanted = lock(&shared.wanted);
+            wanted.lost_writes.retain(|each| *each != lost);
+            wanted.lost_writes.extend(is_unreported.then_some(lost));
+            let all = wanted.lost_writes.clone();
+            drop(wanted);
+            match all.is_empty() {
+                true => state.remove(RUN, LOST_WRITES),
+                false => state.write(RUN, LOST_WRITES, &all),
+            }
+        };
+        files.save(note).await
     }
 
     pub(super) fn freeze(&self) {

@@ -77,6 +77,7 @@ pub fn volume_args<'a>(
         zero_unmaps: (holes_zero && disk.provisioning.write_same_unmaps).into(),
         spread: (options.balance == Balance::QueueDepth).into(),
         refuse_waits: 0,
+        lost_write: 0,
         swaps_silently: disk.nameplate.inquiry.swaps_silently().into(),
     };
     for path in paths {

@@ -3,6 +3,7 @@
 import nbd
 import pytest
 from harness import pattern, wait_until
+from harness.daemon import export
 from harness.pairings import against, serve
 from harness.proxy import FLUSHES, READS, WRITES, IscsiProxy, Pdu
 
@@ -109,6 +110,26 @@ def test_a_deferred_error_from_before_the_start_fails_the_first_flush(host, tgt)
     proxy = IscsiProxy(host, tgt)
     proxy.tamper([TEST_UNIT_READY], defer)
     flush_fails_once(serve(tgt, via=proxy).connect("data"))
+
+
+@pytest.mark.parametrize("event", ["stop", "crash", "rename"])
+def test_a_deferred_error_outlasts_its_export(host, tgt, event):
+    proxy = IscsiProxy(host, tgt)
+    daemon, name = serve(tgt, via=proxy), "data"
+    proxy.tamper(READS, defer)
+    daemon.connect(name).pread(512, 0)
+    note = daemon.state_dir / "run/lost-writes.json"
+    if event == "rename":
+        daemon.reload(export(name := "renamed", tgt.url(via=proxy)))
+    elif event == "stop":
+        assert daemon.stop() == 1
+    else:
+        wait_until(note.exists, "the note")
+        daemon.kill()
+    if daemon.stopped:
+        daemon.start()
+    flush_fails_once(daemon.connect(name))
+    assert daemon.stop() == 0 and not note.exists()
 
 
 def test_a_deferred_error_in_an_event_fails_the_next_flush(host, tgt):

@@ -1,13 +1,14 @@
-"""The target on a state folder whose disk has no blocks, or no inodes, left."""
+"""Both roles on a state folder whose disk has no blocks, or no inodes, left."""
 
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import pytest
 from harness import MiB, pattern, scsi, wait_until
 from harness.bench import OTHER
-from harness.daemon import Daemon
+from harness.daemon import Daemon, export
 from harness.raw import GOOD
 
 DATA = pattern(4096)
@@ -27,9 +28,10 @@ class SmallDisk:
         self.state_dir.mkdir()
         self._bench = bench
 
-    def start(self):
+    def start(self, *sections):
         top = {"state_dir": self.state_dir, "control": self.state_dir / "control"}
-        self._bench.daemon = Daemon(self._bench.host, str(self._bench.target), top=top)
+        self._bench.daemon = Daemon(self._bench.host, str(self._bench.target), *sections, top=top)
+        return self._bench.daemon
 
     def fill(self, what="blocks"):
         with contextlib.suppress(OSError):
@@ -93,3 +95,30 @@ def test_the_first_start_needs_no_room(bench, small, what):
 
     small.empty()
     wait_until(lambda: bench.daemon.command("status", check=False).status == 0, "the control socket")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_exports_need_no_room_after_a_run_that_had_one(tgt, small, stop):
+    tgt.add(lun=2)
+    daemon = small.start(export("data", tgt.start().url()))
+    daemon.wait_up("data")
+    daemon.stop(stop)
+    small.fill()
+    daemon.start()
+    daemon.connect("data").pwrite(DATA, 0)
+    daemon.reload(export("data", tgt.url()), export("added", tgt.url(lun=2)))
+    daemon.connect("added").pwrite(DATA, 0)
+    assert (small.state_dir / "run/initiator.json").exists()
+
+
+def test_a_first_writable_export_waits_for_room_to_record_a_crash(tgt, small):
+    tgt.add(lun=2)
+    daemon = small.start()
+    small.fill()
+    daemon.reload(export("data", tgt.start().url()), export("reader", tgt.url(lun=2), read_only=True))
+    assert daemon.connect("reader").pread(512, 0) == bytes(512)
+    daemon.wait_log("cannot use")
+    (path,) = daemon.status()["exports"][0]["paths"]
+    assert path["state"] == "down" and "No space left on device" in path["last_error"]
+    small.empty()
+    daemon.connect("data").pwrite(DATA, 0)

@@ -103,6 +103,7 @@ struct iserd_volume_args {
 	uint8_t zero_unmaps;    /* WRITE SAME takes the UNMAP bit */
 	uint8_t spread;         /* among routes of equal rank, use the least loaded */
 	uint8_t refuse_waits;   /* with no route, fail at once: holding cannot help */
+	uint8_t lost_write;     /* VOLUME_CREATE: an earlier volume left a deferred error unreported */
 	uint8_t swaps_silently; /* another disk can take the LUN's place with no unit attention */
 };
 
@@ -118,9 +119,10 @@ struct iserd_route_args {
 	uint8_t was_reset;    /* the check met a unit attention, so the LUN may have lost its cache */
 };
 
-/* For each route, how often the volume has cleared it because its LUN reported a change. */
 struct iserd_withdrawals {
+	/* For each route, how often the volume has cleared it because its LUN reported a change. */
 	uint32_t counts[ISERD_ROUTES];
+	uint32_t lost_write; /* there is a deferred error that no client's flush has reported */
 };
 
 /*
@@ -131,7 +133,7 @@ struct iserd_withdrawals {
  * has left on the disk. Those blocks take no write until another VOLUME_DOUBT leaves them out.
  *
  * VOLUME_DRAIN stops taking requests, finishes those it has, and flushes. It fails if the flush does, or
- * if the volume is closed first.
+ * if the volume is closed first; and with ENODATA if a deferred error has not been reported.
  */
 
 enum iserd_volume_op {

@@ -15,7 +15,7 @@ use tracing::{error, info, warn};
 use self::doubts::UsedLink;
 pub use self::judge::HEAD_START;
 use super::doubt::Doubt;
-use super::ledger::Entry;
+use super::ledger::{Entry, LostWrite};
 use super::limits::{can_trim, volume_args};
 use super::lock;
 use super::path::{Finding, Report, Sighting, Watcher};
@@ -106,6 +106,8 @@ struct Owner {
     /// Those that earlier exports and daemons have left on the disk.
     inherited: Vec<Arc<Doubt>>,
     doubt_settled: Arc<Notify>,
+    /// The ledger's note of a deferred error that no flush has reported.
+    lost_write: Option<LostWrite>,
 }
 
 pub fn start(remote: Arc<Remote>, plan: Plan) -> Running {
@@ -133,6 +135,7 @@ pub fn start(remote: Arc<Remote>, plan: Plan) -> Running {
         own_doubts: Vec::new(),
         inherited: Vec::new(),
         doubt_settled: Arc::default(),
+        lost_write: None,
     };
     owner.follow(&plan);
     owner.publish(false);
@@ -215,6 +218,12 @@ impl Owner {
         volume: &Volume,
         drained: Result<Result<(), engine::Error>, Elapsed>,
     ) -> bool {
+        if let Ok(outcome) = &drained {
+            let is_unreported = outcome
+                .as_ref()
+                .is_err_and(|cause| cause.code == libc::ENODATA);
+            self.note_lost_write(is_unreported).await;
+        }
         let name = &self.config.name;
         match &drained {
             Ok(Ok(())) => info!("export is closed: {name}"),
@@ -348,7 +357,24 @@ impl Owner {
 
     async fn adopt(&mut self, identity: String, disk: Disk) -> Result<(), super::Failure> {
         let name = self.config.name.clone();
-        let args = volume_args(&disk, std::iter::empty(), &self.config.options);
+        self.lost_write = self.remote.context.ledger.find_lost_write(|lost| {
+            lost.identity == identity
+                && (disk.nameplate.ambiguity().is_none() || lost.export == name)
+        });
+        let lost_write = self.lost_write.is_some();
+        if lost_write {
+            error!(
+                "export {name}: the target has lost a write to this disk, so the next flush fails"
+            );
+        }
+        self.withdrawals.send_if_modified(|news| {
+            news.lost_write = lost_write.into();
+            false
+        });
+        let args = sys::iserd_volume_args {
+            lost_write: lost_write.into(),
+            ..volume_args(&disk, std::iter::empty(), &self.config.options)
+        };
         let volume = Arc::new(Volume::create(&*self.remote.peer().await?, &name, &args).await?);
         if let Some(ambiguity) = disk.nameplate.ambiguity() {
             warn!(
@@ -424,6 +450,26 @@ impl Owner {
         }
         self.publish(swapped);
         self.review_doubts().await;
+        let is_unreported = self.withdrawals.borrow().lost_write != 0;
+        self.note_lost_write(is_unreported).await;
+    }
+
+    /// A client that outlasts this export, or this daemon, must still have a flush fail.
+    async fn note_lost_write(&mut self, is_unreported: bool) {
+        let Some(adopted) =
+            (self.adopted.as_ref()).filter(|_| is_unreported != self.lost_write.is_some())
+        else {
+            return;
+        };
+        let lost = self.lost_write.take().unwrap_or(LostWrite {
+            identity: adopted.identity.clone(),
+            export: self.config.name.clone(),
+        });
+        self.lost_write = is_unreported.then(|| lost.clone());
+        let ledger = &self.remote.context.ledger;
+        if let Err(cause) = ledger.note_lost_write(lost, is_unreported).await {
+            error!("export {}: {cause}", self.config.name);
+        }
     }
 
     fn publish(&self, swapped: bool) {

@@ -35,6 +35,11 @@ static void on_withdrawn(struct volume *volume, uint32_t route)
 	container_of(volume, struct volume_rig, volume)->withdrawals++;
 }
 
+static void on_lost_write_changed(struct volume *volume)
+{
+	container_of(volume, struct volume_rig, volume)->lost_write = volume_has_lost_write(volume);
+}
+
 static void on_drained(struct volume *volume, int error)
 {
 	container_of(volume, struct volume_rig, volume)->drained = true;
@@ -91,6 +96,7 @@ struct volume_rig *volume_rig_create(const struct iserd_volume_args *args)
 	assert_int_equal(peer_init(&rig->peer, rig->reactor, 8 * MIB), 0);
 	assert_int_equal(volume_init(&rig->volume, &rig->peer, args, "test"), 0);
 	rig->volume.withdrawn = on_withdrawn;
+	rig->volume.lost_write_changed = on_lost_write_changed;
 	rig->volume.drained = on_drained;
 	rig->volume.closed = on_closed;
 	volume_rig_connect(rig, 0);

@@ -24,7 +24,7 @@ struct volume_rig {
 	struct rig_link links[RIG_LINKS];
 	struct random random;
 	unsigned withdrawals, commands[256]; /* run so far, by opcode */
-	bool closed, drained;
+	bool closed, drained, lost_write;
 	int drain_error;
 	/* What reads see, and what would survive a crash. */
 	uint8_t disk[RIG_DISK_SIZE], stable[RIG_DISK_SIZE];

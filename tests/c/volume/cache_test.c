@@ -148,12 +148,14 @@ static void a_deferred_error_fails_the_next_flushes_and_not_its_carrier(void **s
 	struct volume_rig *rig = rig_with(ISERD_CACHE_ON, ISERD_DURABILITY_TARGET);
 	run(rig, BLOCK_WRITE, 0);
 	defer(rig, fixed_write_error, sizeof fixed_write_error);
+	assert_true(rig->lost_write);
 	struct rig_request flushes[2];
 	for (size_t index = 0; index < ARRAY_SIZE(flushes); index++)
 		volume_rig_submit(rig, &flushes[index], BLOCK_FLUSH, 0, 0, NULL);
 	volume_rig_serve(rig, 0);
 	assert_ended(&flushes[0], EIO);
 	assert_ended(&flushes[1], EIO);
+	assert_false(rig->lost_write);
 	run(rig, BLOCK_FLUSH, 0);
 
 	volume_rig_submit(rig, flushes, BLOCK_FLUSH, 0, 0, NULL);
@@ -167,7 +169,7 @@ static void a_deferred_error_fails_the_next_flushes_and_not_its_carrier(void **s
 	defer(rig, descriptor_write_error, sizeof descriptor_write_error);
 	volume_drain(&rig->volume);
 	volume_rig_serve(rig, 0);
-	assert_int_equal(rig->drain_error, EIO);
+	assert_int_equal(rig->drain_error, ENODATA);
 	volume_rig_destroy(rig);
 }
 
