@@ -145,7 +145,7 @@ def test_a_deep_stack_that_systemd_knows_nothing_of_is_taken_down(site):
         systemd-run --unit slow --remain-after-exit \\
             -p 'ExecStop=/bin/sh -c "sleep 3; echo late >>/mnt/inner/file"' true
         systemd-run --unit stray -p KillMode=none -p DefaultDependencies=no \\
-            -p StandardOutput=append:/mnt/inner/file \\
+            -p StandardOutput=append:/mnt/inner/file -p StandardError=null \\
             sh -c 'trap "echo stray; exit" TERM; while sleep 1 || true; do :; done'
     """)
     site.power_off_cleanly()
