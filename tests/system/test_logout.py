@@ -99,7 +99,9 @@ def by_perf(host, url):
 
 
 def by_plugin(host, url):
-    Nbdkit(host, url).stop()
+    server = Nbdkit(host, url)
+    server.connect().pread(512, 0)  # its trial login is over, and it has logged in for good
+    server.stop()
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,19 @@ def test_iserd_as_an_iser_target_closes_first(host):
     by_stop(host, target.url(via=proxy))
     assert proxy.closers[0] == "server"
     assert "logged out" in target.daemon.wait_log("the session of .* ended")
+
+
+def test_nothing_follows_a_logout(host, tgt):
+    def ping_instead(pdu):
+        if pdu.opcode != LOGOUT_REPLY:
+            return None
+        pdu.header[0] = Pdu.NOP_IN
+        return pdu.with_word(16, 0xFFFF_FFFF).with_word(20, 1)
+
+    proxy = IscsiProxy(host, tgt.start(), ping_instead)
+    by_stop(host, tgt.url(via=proxy))
+    assert proxy.sent(LOGOUT_REPLY)
+    assert [pdu.opcode for pdu in proxy.seen if pdu.opcode < Pdu.NOP_IN][-1] == Pdu.LOGOUT
 
 
 def test_logouts_do_not_upset_lio_on_siw(host, guest):
