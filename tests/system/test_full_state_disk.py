@@ -84,6 +84,17 @@ def test_a_node_can_be_fenced_and_a_refused_change_changes_nothing(bench, small)
     assert scsi.registered_keys(holder) == scsi.registered_keys(bench.restart()) == [0xA1]
 
 
+def test_a_store_that_shrank_is_still_put_on_record(bench, small):
+    small.start()
+    assert bench.login().write(0, DATA).status == GOOD
+    small.fill()
+    for size in (0, MiB):
+        os.truncate(bench.path, size)
+    bench.daemon.stop()
+    bench.daemon.start()
+    assert bench.login(luns=()).luns() == [] and "has shrunk" in bench.lun()["last_error"]
+
+
 @pytest.mark.parametrize("what", ["blocks", "inodes"])
 def test_the_first_start_needs_no_room(bench, small, what):
     bench.luns[1] = {"size": MiB}

@@ -147,11 +147,13 @@ impl Memo {
     }
 
     pub fn keep(&self, state: Option<&StateDir>, path: &Path) -> io::Result<()> {
-        state.map_or(Ok(()), |state| {
-            state
-                .write(STORES, &key(path), self)
-                .map_err(io::Error::other)
-        })
+        match (state, self.intact) {
+            (None, _) => Ok(()),
+            (Some(state), None) => state.write(STORES, &key(path), self),
+            // A full disk is a likely reason for someone to truncate a file.
+            (Some(state), Some(_)) => state.write_urgently(STORES, &key(path), self),
+        }
+        .map_err(io::Error::other)
     }
 
     /// Hosts name the disk by it, so this rule can never change.
