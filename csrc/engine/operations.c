@@ -44,6 +44,7 @@ const struct operation operations[ISERD_OPS] = {
 	[ISERD_OP_LINK_EXECUTE] = {.run = op_link_execute, .args_size = sizeof(struct iserd_execute_args)},
 	[ISERD_OP_LINK_WATCH] = {.run = op_link_watch},
 	[ISERD_OP_LINK_LOGOUT] = {.run = op_link_logout},
+	[ISERD_OP_LINK_SET_PATH] = {.run = op_link_set_path, .args_size = sizeof(uint64_t)},
 	[ISERD_OP_LINK_STATS] = {.run = op_link_stats},
 	[ISERD_OP_VOLUME_CREATE] = {.run = op_volume_create,
 				    .args_size = sizeof(struct iserd_volume_args),

@@ -92,13 +92,13 @@ static void on_link_changed(struct scsi_link *link)
 
 static void on_deferred_error(struct scsi_link *link, const uint8_t lun[8])
 {
-	peer_deferred_error(((struct link_binding *)link->owner)->peer, link->id, lun);
+	peer_deferred_error(((struct link_binding *)link->owner)->peer, link->path, lun);
 }
 
 void link_bind(struct link_binding *binding, struct scsi_link *link, const struct object *object)
 {
 	binding->link = link;
-	link->id = object->handle;
+	link->id = link->path = object->handle;
 	link->owner = binding;
 	link->changed = on_link_changed;
 	link->deferred_error = on_deferred_error;
@@ -138,6 +138,15 @@ void op_link_logout(struct call *call)
 	if (!link)
 		return;
 	scsi_link_logout(link);
+	call_reply(call, NULL, 0);
+}
+
+void op_link_set_path(struct call *call)
+{
+	struct scsi_link *link = link_or_fail(call);
+	if (!link)
+		return;
+	link->path = *(const uint64_t *)call->args;
 	call_reply(call, NULL, 0);
 }
 

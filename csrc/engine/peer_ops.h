@@ -28,4 +28,5 @@ void op_peer_doubts(struct call *call);
 void op_link_execute(struct call *call);
 void op_link_watch(struct call *call);
 void op_link_logout(struct call *call);
+void op_link_set_path(struct call *call);
 void op_link_stats(struct call *call);

@@ -70,8 +70,9 @@ struct scsi_link {
 	const struct scsi_link_ops *ops;
 	struct reactor *reactor;
 	enum scsi_link_state state;
-	uint64_t id;       /* names it in fences; its owner sets it, and `changed` */
-	unsigned events;   /* ISERD_LINK_* not yet taken by the owner */
+	uint64_t id;     /* names it in fences; its owner sets it, and `changed` */
+	uint64_t path;   /* the owner's too: the same for every link to one portal and target, and never 0 */
+	unsigned events; /* ISERD_LINK_* not yet taken by the owner */
 	struct reason end; /* why it closed */
 	void (*changed)(struct scsi_link *link);
 	/* The owner's too: the LUN has lost a write that it had acknowledged. */

@@ -85,7 +85,7 @@ static enum verdict judge_sense(struct piece *piece)
 	const struct scsi_command *command = &piece->command;
 	/* The link has passed that error on. This command was only in its way. */
 	if (command->deferred)
-		return piece->request->setbacks < DEFERRED_RETRIES
+		return piece->request->deferred_answers++ < DEFERRED_RETRIES
 			       ? VERDICT_SET_BACK
 			       : fail(piece, EIO, "the target keeps answering with deferred errors");
 	bool is_flush = command->kind == ISERD_IO_FLUSH;
@@ -93,7 +93,7 @@ static enum verdict judge_sense(struct piece *piece)
 		return VERDICT_DONE;
 	switch (command->sense_key) {
 	case SCSI_NO_SENSE:
-		if (is_flush && piece->request->setbacks < CACHE_VAGUE_REFUSALS)
+		if (is_flush && !command->asc && piece->request->vague_answers < CACHE_VAGUE_REFUSALS)
 			return VERDICT_SET_BACK;
 		return fail(piece, EIO, "the target failed the command, and gave no reason");
 	case SCSI_RECOVERED_ERROR:

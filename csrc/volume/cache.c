@@ -26,13 +26,15 @@ void cache_flushed(const struct piece *piece)
 }
 
 /* SPDK answers with no sense at all, and in older releases with ABORTED COMMAND and no code. */
-static bool is_refusal(const struct scsi_command *command, uint32_t earlier_tries)
+static bool is_refusal(const struct scsi_command *command, struct volume_request *request)
 {
 	if (command->sense_key == SCSI_ILLEGAL_REQUEST)
 		return true;
-	bool is_vague = (command->sense_key == SCSI_NO_SENSE || command->sense_key == SCSI_ABORTED_COMMAND) &&
-			!command->asc;
-	return is_vague && earlier_tries + 1 >= CACHE_VAGUE_REFUSALS;
+	if (command->asc ||
+	    (command->sense_key != SCSI_NO_SENSE && command->sense_key != SCSI_ABORTED_COMMAND))
+		return false;
+	request->vague_answers += request->vague_answers < CACHE_VAGUE_REFUSALS;
+	return request->vague_answers == CACHE_VAGUE_REFUSALS;
 }
 
 bool cache_accept_refusal(const struct piece *piece)
@@ -40,7 +42,7 @@ bool cache_accept_refusal(const struct piece *piece)
 	struct volume *volume = piece->request->volume;
 	struct cache *cache = &volume->cache;
 	bool is_off = volume->args.write_cache == ISERD_CACHE_OFF;
-	if ((cache->exists && !is_off) || !is_refusal(&piece->command, piece->request->setbacks))
+	if (!is_refusal(&piece->command, piece->request) || (cache->exists && !is_off))
 		return false;
 	cache->flushed_after_turning_off = piece->times_turned_off;
 	if (!is_off && !cache->lacks_flush) {

@@ -30,16 +30,19 @@ static void lose_write(struct volume *volume)
 	volume_suspect_restart(volume);
 }
 
-/* A link ID of 0 stands for any link. Returns whether the LUN is some volume's. */
-static bool tell_volumes(struct peer *peer, uint64_t link_id, const uint8_t lun[8])
+static bool is_at(const struct lun_place *place, uint64_t path, const uint8_t lun[8])
+{
+	return place->path == path && memcmp(place->lun, lun, sizeof place->lun) == 0;
+}
+
+/* Returns whether the LUN is some volume's. */
+static bool tell_volumes(struct peer *peer, const struct lun_place *place)
 {
 	bool told = false;
 	list_for_each(volume, &peer->volume_list, struct volume, in_peer) {
 		bool concerned = false;
-		for (const struct route *route = volume->routes; route < volume->routes + ISERD_ROUTES;
-		     route++)
-			concerned |= route->link_id && (!link_id || route->link_id == link_id) &&
-				     memcmp(route->lun, lun, sizeof route->lun) == 0;
+		for (uint32_t index = 0; index < ISERD_ROUTES; index++)
+			concerned |= is_at(place, volume->routes[index].path, volume->routes[index].lun);
 		if (concerned)
 			lose_write(volume);
 		told |= concerned;
@@ -47,31 +50,32 @@ static bool tell_volumes(struct peer *peer, uint64_t link_id, const uint8_t lun[
 	return told;
 }
 
-static uint32_t find_unclaimed(const struct peer *peer, const uint8_t lun[8])
+static uint32_t find_unclaimed(const struct peer *peer, uint64_t path, const uint8_t lun[8])
 {
 	uint32_t index = 0;
-	while (index < peer->unclaimed_count && memcmp(peer->unclaimed[index], lun, 8) != 0)
+	while (index < peer->unclaimed_count && !is_at(&peer->unclaimed[index], path, lun))
 		index++;
 	return index;
 }
 
-void peer_deferred_error(struct peer *peer, uint64_t link_id, const uint8_t lun[8])
+void peer_deferred_error(struct peer *peer, uint64_t path, const uint8_t lun[8])
 {
-	/* The first commands of a new link are probes, which come before it is anybody's route. */
-	if (tell_volumes(peer, link_id, lun) || tell_volumes(peer, 0, lun))
+	struct lun_place place = {.path = path};
+	memcpy(place.lun, lun, sizeof place.lun);
+	if (tell_volumes(peer, &place) || find_unclaimed(peer, path, lun) < peer->unclaimed_count)
 		return;
-	if (find_unclaimed(peer, lun) == peer->unclaimed_count && peer->unclaimed_count < PEER_UNCLAIMED)
-		memcpy(peer->unclaimed[peer->unclaimed_count++], lun, 8);
+	if (peer->unclaimed_count < PEER_UNCLAIMED)
+		peer->unclaimed[peer->unclaimed_count++] = place;
 }
 
-void deferred_claim(struct volume *volume, const uint8_t lun[8])
+void deferred_claim(const struct route *route)
 {
-	struct peer *peer = volume->peer;
-	uint32_t index = find_unclaimed(peer, lun);
+	struct peer *peer = route->volume->peer;
+	uint32_t index = find_unclaimed(peer, route->path, route->lun);
 	if (index == peer->unclaimed_count)
 		return;
-	memmove(peer->unclaimed[index], peer->unclaimed[--peer->unclaimed_count], 8);
-	lose_write(volume);
+	peer->unclaimed[index] = peer->unclaimed[--peer->unclaimed_count];
+	lose_write(route->volume);
 }
 
 void deferred_report(struct volume_request *flush)

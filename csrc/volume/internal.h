@@ -75,7 +75,7 @@ static inline bool cache_may_hold_writes(const struct volume *volume)
 
 /* deferred.c */
 /* Takes on an error that the LUN reported before it was the volume's. */
-void deferred_claim(struct volume *volume, const uint8_t lun[8]);
+void deferred_claim(const struct route *route);
 /* Fails a client's flush if there is an error that no flush had reported when this one came. */
 void deferred_report(struct volume_request *flush);
 

@@ -9,7 +9,7 @@
 /* Every command of every route of a volume may be lost at once. */
 #define PEER_DOUBTS (ISERD_ROUTES * SCSI_LINK_DEPTH)
 
-#define PEER_UNCLAIMED 64
+#define PEER_UNCLAIMED 256
 
 struct volume;
 struct volume_request;
@@ -37,6 +37,11 @@ struct doubt {
 	bool replayed;
 };
 
+struct lun_place {
+	uint64_t path;
+	uint8_t lun[8];
+};
+
 struct peer {
 	struct reactor *reactor;
 	struct arena arena;
@@ -59,7 +64,7 @@ struct peer {
 	uint64_t unlisted_until; /* the expiry of doubts for which there was no room */
 
 	/* LUNs that reported a deferred error before any volume had them. */
-	uint8_t unclaimed[PEER_UNCLAIMED][8];
+	struct lun_place unclaimed[PEER_UNCLAIMED];
 	uint32_t unclaimed_count;
 };
 
@@ -69,7 +74,7 @@ int peer_init(struct peer *peer, struct reactor *reactor, uint64_t buffer_size);
 void peer_destroy(struct peer *peer);
 
 /* That LUN has lost a write that it had acknowledged. */
-void peer_deferred_error(struct peer *peer, uint64_t link_id, const uint8_t lun[8]);
+void peer_deferred_error(struct peer *peer, uint64_t path, const uint8_t lun[8]);
 
 /* These writes can no longer land, so they are not in doubt. */
 void peer_fenced(struct peer *peer, const struct iserd_writer *writer);

@@ -142,12 +142,12 @@ void volume_set_route(struct volume *volume, uint32_t index, struct scsi_link *l
 		volume->active_at = volume->peer->reactor->now;
 	if (!route->link) {
 		route->link = link;
-		route->link_id = link->id;
+		route->path = link->path;
 		memcpy(route->lun, lun, sizeof route->lun);
 		list_append(&link->users, &route->user.node);
 		/* The target may be another release of itself by now. */
 		volume->cache.lacks_flush = false;
-		deferred_claim(volume, lun);
+		deferred_claim(route);
 		volume_suspect_restart(volume);
 	}
 	route->unconfirmed = false;

@@ -27,6 +27,7 @@ struct volume_request {
 	uint64_t covers;     /* a flush: `writes_done` when it was sent */
 	uint64_t troubled_at, not_before;
 	uint32_t pieces, blockers, setbacks;
+	uint8_t deferred_answers, vague_answers; /* among the setbacks */
 	uint32_t errors_reported; /* a flush: the deferred errors that clients knew of when it came */
 	bool blocks_others;
 	bool flushing;    /* in its flush phase */
@@ -38,7 +39,7 @@ struct volume_request {
 
 struct route {
 	struct scsi_link *link; /* NULL when clear */
-	uint64_t link_id;       /* it outlasts a clearing, like `lun` */
+	uint64_t path;          /* the link's; it outlasts a clearing, like `lun` */
 	struct volume *volume;
 	struct scsi_link_user user;
 	uint8_t lun[8];

@@ -144,6 +144,12 @@ impl Link {
         Ok((outcome, data.to_vec()))
     }
 
+    /// `path` is not 0, and the same for every link to this portal and target.
+    pub async fn set_path(&self, path: u64) -> Result<(), Error> {
+        let call = self.0.call(sys::ISERD_OP_LINK_SET_PATH).args(&path);
+        call.send().await.map(drop)
+    }
+
     /// The next event, or why the link has closed. Abandoning the wait may lose an event.
     pub async fn watch(&self) -> Result<LinkEvent, Error> {
         let events: u32 = self.0.call(sys::ISERD_OP_LINK_WATCH).value().await?;

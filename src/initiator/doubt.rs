@@ -1,7 +1,8 @@
 //! Writes in doubt. They belong to their disk, and so outlast the path and the export that sent them.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
@@ -26,6 +27,7 @@ pub struct Doubt {
     session: watch::Sender<Option<Arc<Session>>>,
     is_settled: watch::Sender<bool>,
     abandoned: Notify,
+    is_orphan: AtomicBool,
 }
 
 impl Doubt {
@@ -37,6 +39,7 @@ impl Doubt {
             session: watch::Sender::default(),
             is_settled: watch::Sender::default(),
             abandoned: Notify::new(),
+            is_orphan: AtomicBool::new(false),
         })
     }
 
@@ -44,7 +47,16 @@ impl Doubt {
         *self.is_settled.borrow()
     }
 
-    pub async fn settled(&self) {
+    /// The export that sent the writes has been removed.
+    pub fn orphan(&self) {
+        self.is_orphan.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_orphan(&self) -> bool {
+        self.is_orphan.load(Ordering::Relaxed)
+    }
+
+    async fn settled(&self) {
         let _ = self.is_settled.subscribe().wait_for(|is| *is).await;
     }
 
@@ -118,13 +130,35 @@ pub struct Holds {
 #[derive(Default)]
 pub struct Doubts {
     open: Arc<Mutex<Vec<Arc<Doubt>>>>,
+    listeners: Arc<Mutex<Listeners>>,
+}
+
+/// Each with the identity of its disk.
+type Listeners = Vec<(String, Weak<Notify>)>;
+
+fn tell(listeners: &Mutex<Listeners>, doubt: &Doubt) {
+    let listeners = lock(listeners);
+    let concerned = listeners
+        .iter()
+        .filter(|each| each.0 == doubt.record.identity);
+    for news in concerned.filter_map(|each| each.1.upgrade()) {
+        news.notify_one();
+    }
 }
 
 impl Doubts {
+    /// `news` is notified whenever a doubt about a disk of this identity is opened or settled.
+    pub fn listen(&self, identity: &str, news: &Arc<Notify>) {
+        let mut listeners = lock(&self.listeners);
+        listeners.retain(|each| each.1.strong_count() > 0);
+        listeners.push((identity.to_owned(), Arc::downgrade(news)));
+    }
+
     /// Keeps the doubt until it is fenced, or else until `expiry`.
     pub fn open(&self, doubt: Arc<Doubt>, expiry: Instant, holds: Holds) {
         lock(&self.open).push(doubt.clone());
-        let open = self.open.clone();
+        tell(&self.listeners, &doubt);
+        let (open, listeners) = (self.open.clone(), self.listeners.clone());
         tokio::spawn(async move {
             let PathRecord { export, path, .. } = &doubt.record;
             let is_settled = tokio::select! {
@@ -150,14 +184,15 @@ impl Doubts {
             if is_settled {
                 lock(&open).retain(|each| !Arc::ptr_eq(each, &doubt));
                 doubt.is_settled.send_replace(true);
+                tell(&listeners, &doubt);
             }
             drop(holds);
         });
     }
 
-    pub fn matching(&self, concerns: impl Fn(&PathRecord) -> bool) -> Vec<Arc<Doubt>> {
+    pub fn matching(&self, concerns: impl Fn(&Doubt) -> bool) -> Vec<Arc<Doubt>> {
         let open = lock(&self.open);
-        let found = open.iter().filter(|doubt| concerns(&doubt.record));
+        let found = open.iter().filter(|doubt| concerns(doubt));
         found.cloned().collect()
     }
 

@@ -9,7 +9,8 @@ use std::sync::Mutex;
 
 use tokio::sync::watch;
 
-use super::probe::{Disk, Nameplate, Prober, find_lun};
+use super::ledger::TargetPort;
+use super::probe::{Disk, Prober, find_lun};
 use super::session::Up;
 use super::transport::Scope;
 use super::{Failure, lock};
@@ -28,30 +29,32 @@ pub struct LoginMark {
 }
 
 /// The session whose writes are in doubt.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Lost {
     /// One of this daemon's, and the relative target port through which it reached the LUN.
     Link { login: LoginMark, port: Option<u16> },
-    /// An earlier daemon's, of which only the portal is known.
-    Inherited,
+    /// A crashed daemon's, as its ledger describes it.
+    Recorded(TargetPort),
+    /// A crashed daemon may have had one on this path. `is_unlikely` if it listed its paths, and not
+    /// this one: an earlier release, which lists none, may have run since.
+    Suspected { is_unlikely: bool },
 }
 
 impl Lost {
-    fn is_replaced_by(self, later: LoginMark) -> bool {
-        later.scope.is_some()
-            && match self {
-                Self::Link { login, .. } => {
-                    later.number > login.number && later.scope == login.scope
-                }
-                Self::Inherited => later.is_direct,
-            }
+    fn is_replaced_by(&self, later: LoginMark) -> bool {
+        later.scope.is_some_and(|scope| match self {
+            Self::Link { login, .. } => later.number > login.number && login.scope == Some(scope),
+            Self::Recorded(old) => later.is_direct && old.scope == Some(scope.to_string()),
+            Self::Suspected { .. } => later.is_direct,
+        })
     }
 
     /// Every node of an SCST cluster has portal group 1, but each has a target port of its own.
-    fn came_through(self, seen: Option<u16>) -> bool {
+    fn came_through(&self, seen: Option<u16>) -> bool {
         match self {
-            Self::Link { port, .. } => port == seen,
-            Self::Inherited => true,
+            Self::Link { port, .. } => *port == seen,
+            Self::Recorded(old) => old.relative_port == seen,
+            Self::Suspected { .. } => true,
         }
     }
 }
@@ -124,27 +127,38 @@ impl Fence {
         if !self.may_be_proven_by(up) {
             return Err(Failure::lasting("that login replaces another session"));
         }
-        let lun = find_lun(up.luns.as_deref(), self.address.lun)?;
-        let mut prober = Prober::new(&up.link, lun);
-        self.check(&prober.nameplate().await?)?;
-        if let Some(expected) = self.capacity {
-            let found = prober.capacity().await?;
-            if (found.size, found.block_size) != (expected.size, expected.block_size) {
-                return Err(Failure::lasting("it leads to a disk of another size"));
-            }
+        match self.find_disk(up).await? {
+            // Nothing says that this path was ever used, and its target lacks the disk.
+            Err(_) if matches!(self.lost, Lost::Suspected { is_unlikely: true }) => {}
+            found => found?,
         }
         self.is_proven.send_replace(true);
         Ok(())
     }
 
-    fn check(&self, seen: &Nameplate) -> Result<(), Failure> {
+    /// Fails if the target does not answer. Otherwise it says why its answer is no proof, if it is none.
+    async fn find_disk(&self, up: &Up) -> Result<Result<(), Failure>, Failure> {
+        let lun = match find_lun(up.luns.as_deref(), self.address.lun) {
+            Ok(lun) => lun,
+            Err(absent) => return Ok(Err(absent)),
+        };
+        let mut prober = Prober::new(&up.link, lun);
+        let seen = prober.nameplate().await?;
         if seen.identity_at(&self.address) != self.identity {
-            return Err(Failure::lasting("it leads to another disk"));
+            return Ok(Err(Failure::lasting("it leads to another disk")));
         }
         if !self.lost.came_through(seen.relative_port) {
-            return Err(Failure::lasting("it leads to another port of the target"));
+            return Ok(Err(Failure::lasting(
+                "it leads to another port of the target",
+            )));
         }
-        Ok(())
+        if let Some(expected) = self.capacity {
+            let found = prober.capacity().await?;
+            if (found.size, found.block_size) != (expected.size, expected.block_size) {
+                return Ok(Err(Failure::lasting("it leads to a disk of another size")));
+            }
+        }
+        Ok(Ok(()))
     }
 }
 
@@ -175,8 +189,15 @@ mod tests {
 
     #[test]
     fn only_its_own_portal_replaces_an_earlier_daemons_session() {
-        assert!(Lost::Inherited.is_replaced_by(login(1, Some(7), true)));
-        assert!(!Lost::Inherited.is_replaced_by(login(1, Some(7), false)));
-        assert!(!Lost::Inherited.is_replaced_by(login(1, None, true)));
+        let recorded = Lost::Recorded(TargetPort {
+            scope: Some("portal group 7".into()),
+            relative_port: None,
+        });
+        assert!(!recorded.is_replaced_by(login(1, Some(8), true)));
+        for lost in [recorded, Lost::Suspected { is_unlikely: false }] {
+            assert!(lost.is_replaced_by(login(1, Some(7), true)));
+            assert!(!lost.is_replaced_by(login(1, Some(7), false)));
+            assert!(!lost.is_replaced_by(login(1, None, true)));
+        }
     }
 }

@@ -1,12 +1,13 @@
 //! What a daemon leaves on record for the next one, in case it does not stop in good order.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::lock;
@@ -24,12 +25,23 @@ const STOPPED: &str = "stopped";
 const EXTRA_SESSIONS: &str = "extra-sessions";
 /// The paths that may have such writes. The next daemon's exports may not have them all.
 const PATHS: &str = "paths";
+/// That record's name while it lacks a path, because the disk has no room for a new one.
+const INCOMPLETE_PATHS: &str = "incomplete-paths";
+const SAVE_RETRY: Duration = Duration::from_secs(2);
 /// The disks that have lost a write, of which no client has been told. A clean stop leaves this too.
 const LOST_WRITES: &str = "lost-writes";
 
 #[derive(Serialize, Deserialize)]
 struct Run {
     pid: u32,
+}
+
+/// Where at its target a session has arrived.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TargetPort {
+    /// The logins that can end it; `None` if there are none.
+    pub scope: Option<String>,
+    pub relative_port: Option<u16>,
 }
 
 /// A path on which writes go to a disk.
@@ -41,6 +53,15 @@ pub struct PathRecord {
     /// The initiator name or SRP port ID that logs in there.
     pub initiator: String,
     pub quarantine: Duration,
+    /// `None` for a path that is only suspected.
+    pub port: Option<TargetPort>,
+}
+
+impl PathRecord {
+    fn is_listed_as(&self, other: &Self) -> bool {
+        (&self.identity, &self.path, &self.initiator, &self.port)
+            == (&other.identity, &other.path, &other.initiator, &other.port)
+    }
 }
 
 /// A disk with a deferred error, and the export that heard of it.
@@ -69,7 +90,8 @@ struct Saved {
     has_extra_sessions: bool,
     paths: BTreeSet<PathRecord>,
     changes: u64,
-    has_warned: bool,
+    is_incomplete: bool,
+    is_retrying: bool,
 }
 
 struct Files {
@@ -108,24 +130,43 @@ impl Files {
         inherited
     }
 
-    /// Without this list a crash is still known, and each export waits for the paths that it has. So
-    /// a failure to write it stops nothing.
-    fn save_paths(&self, saved: &mut Saved) {
+    /// A disk without room for the list stops no export: the next daemon is told to trust no fence.
+    fn save_paths(self: &Arc<Self>, saved: &mut Saved) -> Result<(), StateError> {
         let wanted = lock(&self.wanted);
-        if std::mem::replace(&mut saved.changes, wanted.changes) == wanted.changes {
-            return;
+        let changes = wanted.changes;
+        if saved.changes == changes {
+            return Ok(());
         }
         let mut paths = BTreeSet::from_iter(self.inherited_in_quarantine(&wanted));
         paths.extend(wanted.paths.keys().cloned());
         drop(wanted);
-        if paths == saved.paths {
-            return;
+        let is_unchanged = paths == saved.paths && !saved.is_incomplete;
+        if !is_unchanged && let Err(cause) = self.state.write(RUN, PATHS, &paths) {
+            let is_listed = |new: &PathRecord| saved.paths.iter().any(|old| new.is_listed_as(old));
+            if !saved.is_incomplete && !paths.difference(&saved.paths).all(is_listed) {
+                warn!("after a crash, every export would wait out its quarantine: {cause}");
+                self.state.rename(RUN, PATHS, INCOMPLETE_PATHS)?;
+                saved.is_incomplete = true;
+            }
+            if !std::mem::replace(&mut saved.is_retrying, true) {
+                tokio::spawn(self.clone().save_again());
+            }
+            return Ok(());
         }
-        match self.state.write(RUN, PATHS, &paths) {
-            Ok(()) => (saved.paths, saved.has_warned) = (paths, false),
-            Err(cause) if !std::mem::replace(&mut saved.has_warned, true) => warn!("{cause}"),
-            Err(_) => {}
+        (saved.paths, saved.changes) = (paths, changes);
+        if std::mem::take(&mut saved.is_incomplete) {
+            self.state.remove(RUN, INCOMPLETE_PATHS)?;
         }
+        Ok(())
+    }
+
+    /// Boxed, since it calls what has started it.
+    fn save_again(self: Arc<Self>) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send>> {
+        Box::pin(async move {
+            sleep(SAVE_RETRY).await;
+            self.saved.lock().await.is_retrying = false;
+            self.save(|_, _| Ok(())).await
+        })
     }
 
     /// Callers queue up, and the first of them saves the paths of all.
@@ -136,8 +177,8 @@ impl Files {
         let mut saved = self.saved.clone().lock_owned().await;
         let write = move || {
             mark(&self.state, &mut saved).map_err(|cause| cause.to_string())?;
-            self.save_paths(&mut saved);
-            Ok(())
+            self.save_paths(&mut saved)
+                .map_err(|cause| cause.to_string())
         };
         let written = spawn_blocking(write).await;
         written.map_err(|cause| cause.to_string())?
@@ -150,8 +191,10 @@ pub struct Ledger {
     files: Option<Arc<Files>>,
     /// The last daemon did not log out, so its writes may still be on their way.
     after_crash: bool,
-    /// Which export had which session ID then depended on the order of reloads, so no login now is
-    /// known to end the right one.
+    /// It listed its paths.
+    pub(super) has_list: bool,
+    /// No login now is known to end its sessions. Either its list lacks some, or which export had which
+    /// session ID depended on the order of reloads.
     pub(super) cannot_fence: bool,
 }
 
@@ -159,7 +202,12 @@ impl Ledger {
     pub fn open(state: &StateDir) -> Result<Self, StateError> {
         let has = |key| state.read::<Run>(RUN, key).map(|run| run.is_some());
         let (after_crash, has_extra_sessions) = (has(RUNNING)?, has(EXTRA_SESSIONS)?);
-        let paths: BTreeSet<PathRecord> = state.read(RUN, PATHS)?.unwrap_or_default();
+        let (complete, incomplete) = (state.read(RUN, PATHS)?, state.read(RUN, INCOMPLETE_PATHS)?);
+        let (has_list, is_incomplete) = (
+            complete.is_some(),
+            complete.is_none() && incomplete.is_some(),
+        );
+        let paths: BTreeSet<PathRecord> = complete.or(incomplete).unwrap_or_default();
         let wanted = Wanted {
             inherited: paths.iter().filter(|_| after_crash).cloned().collect(),
             lost_writes: state.read(RUN, LOST_WRITES)?.unwrap_or_default(),
@@ -170,7 +218,8 @@ impl Ledger {
             has_extra_sessions,
             paths,
             changes: 0,
-            has_warned: false,
+            is_incomplete,
+            is_retrying: false,
         };
         Ok(Self {
             files: Some(Arc::new(Files {
@@ -180,7 +229,8 @@ impl Ledger {
                 saved: Arc::new(saved.into()),
             })),
             after_crash,
-            cannot_fence: after_crash && has_extra_sessions,
+            has_list,
+            cannot_fence: after_crash && (has_extra_sessions || is_incomplete),
         })
     }
 
@@ -225,7 +275,9 @@ impl Ledger {
             if !saved.is_running && !state.rename(RUN, STOPPED, RUNNING)? {
                 state.write(RUN, RUNNING, &run)?;
             }
-            saved.is_running = true;
+            if !std::mem::replace(&mut saved.is_running, true) {
+                state.set_room_aside();
+            }
             if for_extra_session && !saved.has_extra_sessions {
                 state.write(RUN, EXTRA_SESSIONS, &run)?;
                 saved.has_extra_sessions = true;
@@ -264,7 +316,7 @@ impl Ledger {
             drop(wanted);
             match all.is_empty() {
                 true => state.remove(RUN, LOST_WRITES),
-                false => state.write(RUN, LOST_WRITES, &all),
+                false => state.write_urgently(RUN, LOST_WRITES, &all),
             }
         };
         files.save(note).await

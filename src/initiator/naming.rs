@@ -65,6 +65,8 @@ pub struct Holder {
     identity: Option<String>,
     pub portals: Vec<String>,
     pub section: String,
+    /// It first appeared behind a portal of the disk that has the plain name, and may be replacing that.
+    may_replace: bool,
 }
 
 impl Holder {
@@ -73,6 +75,7 @@ impl Holder {
             identity: disk.identity.clone().ok(),
             portals: disk.portals.iter().map(ToString::to_string).collect(),
             section: disk.section.to_string(),
+            may_replace: false,
         }
     }
 
@@ -83,6 +86,23 @@ impl Holder {
     fn shares_portal_with(&self, other: &Self) -> bool {
         self.portals.iter().any(|each| other.portals.contains(each))
     }
+
+    /// Whether `other` has taken this disk's place, and no portal is left that may still have this one.
+    fn is_replaced_by(&self, other: &Self, known: &impl Knowledge) -> bool {
+        self.shares_portal_with(other) && !self.portals.iter().any(|each| known.is_unheard(each))
+    }
+}
+
+/// What discovery knows of one target name and LUN number, besides the disks that it has found.
+pub trait Knowledge {
+    /// Whether the portal may lead to the LUN, but has not said what it has there.
+    fn is_unheard(&self, portal: &str) -> bool;
+    /// Whether the name must be kept for its disk, which is away.
+    fn may_return(&self, name: &str, holder: &Holder) -> bool;
+    /// Whether a portal with a better claim to the plain name has only just been asked.
+    fn must_wait(&self, disk: &Disk) -> bool;
+    /// The identity of the disk that a running export of this name has settled on.
+    fn served_identity(&self, name: &str) -> Option<String>;
 }
 
 type Holders = BTreeMap<String, Holder>;
@@ -98,52 +118,56 @@ impl Names {
         Ok(Self(names))
     }
 
-    /// Names the disks that one target name and LUN number lead to. `plain` is `TARGET/LUN`.
-    ///
-    /// `may_return` says whether a name must be kept for a disk that is not among these. A disk gets
-    /// no name yet if it would be `plain`, and `must_wait` says that another may have the better claim.
+    /// Names the disks that one target name and LUN number lead to. `plain` is `TARGET/LUN`. A disk
+    /// gets `None` while it has to wait.
     pub fn assign(
         &self,
         plain: &str,
         disks: &[Disk],
-        may_return: impl Fn(&str, &Holder) -> bool,
-        must_wait: impl Fn(&Disk) -> bool,
+        known: &impl Knowledge,
     ) -> Vec<Option<String>> {
         let found = Vec::from_iter(disks.iter().map(Holder::of));
-        let mut names: Vec<Option<String>> = vec![None; disks.len()];
+        let mut names = match_holders(&self.0.borrow(), plain, &found, known);
         self.0.send_if_modified(|holders| {
-            let qualified = holders.range(format!("{plain}@")..format!("{plain}A"));
-            for (name, holder) in holders.get_key_value(plain).into_iter().chain(qualified) {
-                // A disk that has taken another's place behind a portal takes its name too.
-                let index = [Holder::has_identity_of, Holder::shares_portal_with]
-                    .into_iter()
-                    .find_map(|is_heir| {
-                        (0..disks.len())
-                            .find(|&at| names[at].is_none() && is_heir(holder, &found[at]))
-                    });
-                if let Some(index) = index {
-                    names[index] = Some(name.clone());
-                }
-            }
             for (index, disk) in disks.iter().enumerate() {
                 let is_free = |name: &String| {
                     !names.iter().flatten().any(|given| given == name)
-                        && holders.get(name).is_none_or(|old| !may_return(name, old))
+                        && holders
+                            .get(name)
+                            .is_none_or(|old| !known.may_return(name, old))
                 };
                 if names[index].is_none() {
                     let name = candidates(plain, disk.portals[0]).find(is_free);
-                    names[index] = name.filter(|name| name != plain || !must_wait(disk));
+                    names[index] = name.filter(|name| name != plain || !known.must_wait(disk));
                 }
             }
-            let mut is_changed = false;
-            for (name, holder) in names.iter().zip(found) {
-                if let Some(name) = name
-                    .as_ref()
-                    .filter(|name| holders.get(*name) != Some(&holder))
-                {
-                    holders.insert(name.clone(), holder);
-                    is_changed = true;
+            let (of_plain, mut is_changed) = (holders.get(plain).cloned(), false);
+            for (name, mut holder) in names.iter().zip(found) {
+                let Some(name) = name else {
+                    continue;
+                };
+                match holders.get(name) {
+                    Some(old) if old.has_identity_of(&holder) => {
+                        let unheard = old.portals.iter().filter(|each| known.is_unheard(each));
+                        holder.portals.extend(unheard.cloned());
+                        holder.may_replace = old.may_replace;
+                    }
+                    // Until iserd restarts, the export waits for its own disk.
+                    Some(old)
+                        if old.identity.is_some()
+                            && old.identity == known.served_identity(name) =>
+                    {
+                        continue;
+                    }
+                    _ => {
+                        holder.may_replace = name != plain
+                            && holder.identity.is_some()
+                            && of_plain
+                                .as_ref()
+                                .is_some_and(|old| old.shares_portal_with(&holder));
+                    }
                 }
+                is_changed |= holders.insert(name.clone(), holder.clone()) != Some(holder);
             }
             is_changed
         });
@@ -160,6 +184,37 @@ impl Names {
             is_over
         });
     }
+}
+
+/// The names that these disks have already, or take over from the disks that they replace.
+fn match_holders(
+    holders: &Holders,
+    plain: &str,
+    found: &[Holder],
+    known: &impl Knowledge,
+) -> Vec<Option<String>> {
+    let qualified = holders.range(format!("{plain}@")..format!("{plain}A"));
+    let held = Vec::from_iter(holders.get_key_value(plain).into_iter().chain(qualified));
+    let own = |disk| {
+        held.iter()
+            .copied()
+            .find(|(_, old)| old.has_identity_of(disk))
+    };
+    let mut matches = Vec::from_iter(found.iter().map(own));
+    for &(name, old) in &held {
+        if matches.iter().flatten().any(|(given, _)| *given == name) {
+            continue;
+        }
+        let heir = matches.iter_mut().zip(found).find(|(matched, disk)| {
+            matched.is_none_or(|(_, own)| own.may_replace && name == plain)
+                && old.is_replaced_by(disk, known)
+        });
+        if let Some((matched, _)) = heir {
+            *matched = Some((name, old));
+        }
+    }
+    let names = matches.into_iter().map(|each| Some(each?.0.clone()));
+    names.collect()
 }
 
 fn candidates(plain: &str, portal: &Portal) -> impl Iterator<Item = String> {
@@ -193,6 +248,30 @@ async fn keep_saved(state: StateDir, mut names: watch::Receiver<Holders>) {
 mod tests {
     use super::*;
 
+    /// Every portal that has shown nothing is unheard.
+    struct Known {
+        heard: Vec<String>,
+        may_return: bool,
+    }
+
+    impl Knowledge for Known {
+        fn is_unheard(&self, portal: &str) -> bool {
+            !self.heard.iter().any(|each| each == portal)
+        }
+
+        fn may_return(&self, _: &str, _: &Holder) -> bool {
+            self.may_return
+        }
+
+        fn must_wait(&self, _: &Disk) -> bool {
+            false
+        }
+
+        fn served_identity(&self, _: &str) -> Option<String> {
+            None
+        }
+    }
+
     /// Each disk is a port and an identity, where "" is tgt's default. Returns each export's ports.
     fn assign(names: &Names, shown: &[(u16, &str)], may_return: bool) -> Vec<(String, Vec<u16>)> {
         let parse = |&(port, identity): &(u16, &str)| -> (Portal, UniqueIdentity) {
@@ -206,7 +285,8 @@ mod tests {
             section: portal,
             identity,
         }));
-        let given = names.assign("t/1", &disks, |_, _| may_return, |_| false);
+        let heard = shown.iter().map(|each| each.0.to_string()).collect();
+        let given = names.assign("t/1", &disks, &Known { heard, may_return });
         let ports = |disk: &Disk| disk.portals.iter().map(|portal| portal.port).collect();
         given
             .into_iter()
@@ -251,20 +331,37 @@ mod tests {
     }
 
     #[test]
-    fn a_name_follows_a_unique_identity_and_passes_to_a_replacement() {
+    fn names_follow_unique_identities_to_other_portals() {
         let names = Names::default();
+        assign(&names, &[(1, "a"), (2, "b")], true);
+        assert_eq!(
+            assign(&names, &[(1, "b")], true),
+            exports(&[("t/1@host:2", &[1])])
+        );
+        assert_eq!(
+            assign(&names, &[(1, "b"), (2, "a")], true),
+            exports(&[("t/1@host:2", &[1]), ("t/1", &[2])])
+        );
+    }
+
+    #[test]
+    fn a_name_passes_to_a_new_disk_only_once_that_is_behind_all_its_portals() {
+        let names = Names::default();
+        assign(&names, &[(1, "a"), (2, "a")], true);
         assign(&names, &[(1, "a")], true);
         assert_eq!(
-            assign(&names, &[(2, "a"), (3, "a")], true),
-            exports(&[("t/1", &[2, 3])])
+            assign(&names, &[(1, "b")], true),
+            exports(&[("t/1@host:1", &[1])])
         );
         assert_eq!(
-            assign(&names, &[(2, "b"), (3, "a")], true),
-            exports(&[("t/1@host:2", &[2]), ("t/1", &[3])])
+            assign(&names, &[(1, "b"), (2, "a")], true),
+            exports(&[("t/1@host:1", &[1]), ("t/1", &[2])])
         );
-        assert_eq!(
-            assign(&names, &[(2, "b"), (3, "b")], true),
-            exports(&[("t/1", &[2, 3])])
-        );
+        for _ in 0..2 {
+            assert_eq!(
+                assign(&names, &[(1, "b"), (2, "b")], true),
+                exports(&[("t/1", &[1, 2])])
+            );
+        }
     }
 }

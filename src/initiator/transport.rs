@@ -1,5 +1,6 @@
 //! The one place where a path's transport is chosen.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -71,6 +72,17 @@ pub enum Scope {
     Address(Transport, SocketAddr),
 }
 
+/// The ledger stores this text, so it cannot change.
+impl fmt::Display for Scope {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::PortalGroup(Some(group)) => write!(formatter, "portal group {group}"),
+            Self::PortalGroup(None) => formatter.write_str("portal group"),
+            Self::Address(transport, address) => write!(formatter, "{transport}://{address}"),
+        }
+    }
+}
+
 pub struct LoggedIn {
     pub link: Link,
     /// `None` if the login ended no earlier session.
@@ -81,10 +93,14 @@ pub struct LoggedIn {
 
 impl Login {
     pub async fn run(&self, peer: &Peer) -> Result<LoggedIn, Failure> {
-        if self.portal.transport.is_srp() {
-            return srp::log_in(self, peer).await;
-        }
-        iscsi::log_in(self, peer).await
+        let logged_in = match self.portal.transport.is_srp() {
+            true => srp::log_in(self, peer).await?,
+            false => iscsi::log_in(self, peer).await?,
+        };
+        let id = self.caller.session_id(&self.portal, &self.target, 0);
+        let path = id.iter().fold(0, |path, byte| path << 8 | u64::from(*byte));
+        logged_in.link.set_path(path).await?;
+        Ok(logged_in)
     }
 
     /// What may lie behind a target that ends each session soon after its login.

@@ -201,31 +201,81 @@ def test_after_a_crash_a_login_to_another_server_is_no_fence(host, tgt):
     finish(handle, write)
 
 
+class Node(IscsiProxy):
+    """One node of a cluster: the same disk and portal group, but this relative target port."""
+
+    def __init__(self, host, tgt, number):
+        self.number = number
+        super().__init__(host, tgt, self._rewrite)
+
+    def _rewrite(self, pdu):
+        if (command := self.answers(pdu, INQUIRY)) and command.cdb[1:3] == b"\x01\x83":
+            designators = pdu.data[4 : 4 + int.from_bytes(pdu.data[2:4])]
+            designators += bytes([1, 0x14, 0, 4, 0, 0, 0, self.number])
+            pdu.data = pdu.data[:2] + len(designators).to_bytes(2) + designators
+            pdu.with_word(44, command.word(20) - len(pdu.data))
+
+
 def test_another_target_port_in_the_same_portal_group_is_no_fence(host, tgt):
-    def as_port(number):
-        def rewrite(pdu):
-            if (command := proxy.answers(pdu, INQUIRY)) and command.cdb[1:3] == b"\x01\x83":
-                designators = pdu.data[4 : 4 + int.from_bytes(pdu.data[2:4])] + bytes(
-                    [1, 0x14, 0, 4, 0, 0, 0, number]
-                )
-                pdu.data = pdu.data[:2] + len(designators).to_bytes(2) + designators
-                pdu.with_word(44, command.word(20) - len(pdu.data))
-
-        proxy = IscsiProxy(host, tgt, rewrite)
-        return proxy
-
-    lost, other = as_port(1), as_port(2)
-    daemon = serve_through(host, tgt.start(), lost, other)
-    handle = daemon.connect("data")
+    lost, other = Node(host, tgt.start(), 1), Node(host, tgt, 2)
+    daemon = serve_through(host, tgt, lost, other)
     (link,) = lost.links
     link.hold()
-    start_write(handle, OLD, 0)
+    start_write(daemon.connect("data"), OLD, 0)
     wait_until(lambda: OLD in link.held, "the write to reach the proxy")
     lost.down()
     wait_until(lambda: other.sent(Pdu.LOGOUT), "a login through the other portal")
     handle, write = start_held_write(daemon)
     lost.up()
     finish(handle, write)
+
+
+def test_after_a_crash_an_address_that_has_moved_to_another_node_gives_no_fence(host, tgt):
+    node = Node(host, tgt.start(), 1)
+    daemon = serve_through(host, tgt, node)
+    daemon.kill()
+    node.number = 2
+    daemon.start()
+    handle, write = start_held_write(daemon)
+    node.number = 1
+    node.cut()
+    finish(handle, write)
+
+
+@pytest.mark.parametrize("lun", [2, 3], ids=["another disk", "no disk"])
+def test_after_a_crash_a_path_that_never_led_to_the_disk_holds_nothing_up(host, tgt, lun):
+    tgt.add(lun=2)
+    wrong = Proxy(host, tgt.start())
+    daemon = Daemon(host, export("data", tgt.url(), tgt.url(via=wrong, lun=lun), quarantine="1h"))
+    daemon.wait_up("data")
+    daemon.kill()
+    daemon.start()
+    handle = daemon.connect("data")
+    finish(handle, start_write(handle, NEW, 0))
+
+
+def test_a_doubt_reaches_an_export_of_its_disk_that_is_up_already(host, tgt):
+    late = LateTarget(host, tgt)
+    lost, other = late.portal(), late.portal()
+    successor = patient_export(tgt, other, name="other")
+    daemon = Daemon(host, patient_export(tgt, lost, hold="0s"), successor)
+    wait_until(daemon.is_healthy, "both exports")
+    late.strand(daemon.connect("data"))
+    lost.down()
+    daemon.reload(successor)
+    daemon.wait_log("export is closed")
+    expect_the_new_write_to_win(late, daemon, "other")
+
+
+def test_a_doubt_passes_to_a_new_name_and_portal_also_without_a_unique_identity(host, tgt):
+    tgt.default_identities = True
+    late = LateTarget(host, tgt)
+    lost, other = late.portal(), late.portal()
+    daemon = remove_with_a_write_in_doubt(host, late, lost)
+    daemon.reload(patient_export(tgt, other, name="other"))
+    start_held_write(daemon, "other")
+    lost.up()
+    expect_the_new_write_to_win(late, daemon, "other")
 
 
 def test_after_a_crash_a_login_under_another_name_is_no_fence(host, tgt):

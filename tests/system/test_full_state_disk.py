@@ -9,6 +9,7 @@ import pytest
 from harness import MiB, pattern, scsi, wait_until
 from harness.bench import OTHER
 from harness.daemon import Daemon, export
+from harness.proxy import Proxy
 from harness.raw import GOOD
 
 DATA = pattern(4096)
@@ -120,6 +121,25 @@ def test_exports_need_no_room_after_a_run_that_had_one(tgt, small, stop):
     daemon.reload(export("data", tgt.url()), export("added", tgt.url(lun=2)))
     daemon.connect("added").pwrite(DATA, 0)
     assert (small.state_dir / "run/initiator.json").exists()
+
+
+@pytest.mark.parametrize("gets_room", [True, False])
+def test_a_path_that_found_no_room_on_record_is_waited_for_after_a_crash(host, tgt, small, gets_room):
+    first, second = (export("data", tgt.url(via=Proxy(host, tgt)), quarantine="2s") for _ in range(2))
+    tgt.start()
+    daemon = small.start(first)
+    daemon.wait_up("data")
+    small.fill()
+    daemon.reload(second)
+    daemon.wait_log("every export would wait")
+    if gets_room:
+        small.empty()
+        wait_until(lambda: not (small.state_dir / "run/incomplete-paths.json").exists(), "the record")
+    daemon.kill()
+    daemon.configure(first)
+    daemon.start()
+    daemon.connect("data").pwrite(DATA, 0)
+    assert daemon.lines("quarantine is over")
 
 
 def test_a_first_writable_export_waits_for_room_to_record_a_crash(tgt, small):

@@ -65,6 +65,11 @@ struct iserd_execute_result {
 #define ISERD_LINK_LOGOUT_REQUESTED 1U
 #define ISERD_LINK_LUNS_CHANGED 2U /* or something about one of them did */
 
+/*
+ * LINK_SET_PATH, before the first command, takes a uint64_t other than 0 that every link to this portal and
+ * target gets. By that a deferred error finds its volume, even on a link that is not yet a route.
+ */
+
 /* LINK_LOGOUT starts a logout, which LINK_WATCH sees end. LINK_STATS gives a struct iserd_io_stats. */
 
 enum iserd_durability {

@@ -12,12 +12,12 @@ use crate::config::LunAddress;
 use crate::engine::{self, Writer, Writes};
 use crate::initiator::doubt::{Doubt, Holds};
 use crate::initiator::fence::{Detour, Fence, Lost};
-use crate::initiator::ledger::{Entry, PathRecord};
+use crate::initiator::ledger::{Entry, PathRecord, TargetPort};
 use crate::initiator::session::Session;
 
 /// For writes on a link that is no longer a route. Nothing announces their answers.
 const IN_FLIGHT_POLL: Duration = Duration::from_millis(50);
-const LEDGER_RETRY: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_secs(2);
 
 /// A link that may have writes of the volume. It keeps its session, so that those can be fenced.
 pub(super) struct UsedLink {
@@ -35,13 +35,19 @@ fn path_text(address: &LunAddress) -> String {
 }
 
 impl Owner {
-    fn record_of(&self, identity: &str, address: &LunAddress) -> PathRecord {
+    fn record_of(
+        &self,
+        identity: &str,
+        address: &LunAddress,
+        port: Option<TargetPort>,
+    ) -> PathRecord {
         PathRecord {
             identity: identity.to_owned(),
             export: self.config.name.clone(),
             path: path_text(address),
             initiator: self.remote.caller().name_at(&address.portal),
             quarantine: self.config.options.quarantine,
+            port,
         }
     }
 
@@ -62,19 +68,24 @@ impl Owner {
         let Some(expiry) = ledger.quarantine_end(self.config.options.quarantine) else {
             return;
         };
+        let recorded = records.clone();
         for address in &self.config.paths {
-            let record = self.record_of(&adopted.identity, address);
+            let record = self.record_of(&adopted.identity, address, None);
             if records.iter().all(|known| known.path != record.path) {
                 records.push(record);
             }
         }
         for record in records {
+            let suspected = Lost::Suspected {
+                is_unlikely: ledger.has_list && !recorded.contains(&record),
+            };
+            let lost = record.port.clone().map_or(suspected, Lost::Recorded);
             let fence = (record.path.parse().ok())
                 .filter(|address: &LunAddress| {
                     !ledger.cannot_fence
                         && context.caller.name_at(&address.portal) == record.initiator
                 })
-                .map(|at| Fence::new(Lost::Inherited, at, &adopted.identity, &adopted.disk));
+                .map(|at| Fence::new(lost, at, &adopted.identity, &adopted.disk));
             let holds = Holds {
                 _entry: ledger.enter(record.clone()),
                 writer: None,
@@ -87,44 +98,75 @@ impl Owner {
 
     /// Before the volume has a route, it learns which blocks others have left in doubt.
     pub(super) async fn inherit_doubts(&mut self, adopted: &Adopted) -> Result<(), engine::Error> {
-        self.open_doubts_of_crash(adopted);
         let doubts = &self.remote.context.doubts;
-        self.inherited = doubts.matching(|record| self.concerns(adopted, record));
-        for doubt in self.inherited.clone() {
-            let settled = self.doubt_settled.clone();
-            self.tasks.spawn(async move {
-                doubt.settled().await;
-                settled.notify_one();
-            });
-        }
+        doubts.listen(&adopted.identity, &self.doubt_news);
+        self.open_doubts_of_crash(adopted);
+        // This may be a removed export under another name, and through another portal.
+        let may_be_its_own = |doubt: &Doubt| {
+            let old = doubt.record.path.parse::<LunAddress>();
+            let has_its_lun = |old: LunAddress| {
+                (self.config.paths.iter()).any(|new| new.target == old.target && new.lun == old.lun)
+            };
+            doubt.is_orphan()
+                && doubt.record.identity == adopted.identity
+                && old.is_ok_and(has_its_lun)
+        };
+        self.inherited =
+            doubts.matching(|doubt| self.concerns(adopted, &doubt.record) || may_be_its_own(doubt));
         let ranges = self.inherited.iter().flat_map(|doubt| &doubt.ranges);
         adopted.volume.inherit_doubts(ranges).await
     }
 
-    /// A path carries no write before the next daemon could know of that.
-    pub(super) async fn put_paths_on_record(&mut self) {
-        let Some(adopted) = self.adopted.as_ref() else {
+    /// Lets go of those that are settled, and takes on any that another export of the disk has opened.
+    async fn refresh_inherited(&mut self) {
+        let Some(adopted) = &self.adopted else {
             return;
         };
+        let new = self.remote.context.doubts.matching(|doubt| {
+            let mut known = self.inherited.iter().chain(&self.own_doubts);
+            self.concerns(adopted, &doubt.record) && !known.any(|each| std::ptr::eq(&**each, doubt))
+        });
+        if new.is_empty() && !self.inherited.iter().any(|doubt| doubt.is_settled()) {
+            return;
+        }
+        let open = self.inherited.iter().filter(|doubt| !doubt.is_settled());
+        let inherited = Vec::from_iter(open.cloned().chain(new));
+        let ranges = inherited.iter().flat_map(|doubt| &doubt.ranges);
+        match adopted.volume.inherit_doubts(ranges).await {
+            Ok(()) => self.inherited = inherited,
+            Err(_) => self.look_again_in(RETRY),
+        }
+    }
+
+    /// What the ledger must say before the path may be a route, unless it says that already.
+    fn due_record(&self, path: &Path) -> Option<PathRecord> {
+        let (adopted, seen) = (self.adopted.as_ref()?, path.sighting()?);
+        let port = Some(TargetPort {
+            scope: seen.up.login.scope.map(|scope| scope.to_string()),
+            relative_port: seen.disk.nameplate.relative_port,
+        });
+        let is_due = !self.config.options.read_only
+            && path.recorded_port != port
+            && self.foreignness(path, &seen.disk).is_none();
+        is_due.then(|| self.record_of(&adopted.identity, &path.address, port))
+    }
+
+    /// A path carries no write before the next daemon could know of that.
+    pub(super) async fn put_paths_on_record(&mut self) {
         let ledger = self.remote.context.ledger.clone();
-        let is_due = |path: &Path| !path.is_on_record && !self.config.options.read_only;
-        let enter = |path: &Path| ledger.enter(self.record_of(&adopted.identity, &path.address));
-        let entries = Vec::from_iter(
-            self.paths
-                .iter()
-                .map(|path| is_due(path).then(|| enter(path))),
-        );
-        for (index, entry) in entries.into_iter().enumerate() {
+        for index in 0..self.paths.len() {
+            let record = self.due_record(&self.paths[index]);
             let path = &mut self.paths[index];
             path.ledger_error = None;
-            let Some(entry) = entry else {
+            let Some(record) = record else {
                 continue;
             };
-            path.entry = entry;
+            let port = record.port.clone();
+            path.entry = ledger.enter(record);
             path.ledger_error = ledger.save(!path.session.is_first).await.err();
-            path.is_on_record = path.ledger_error.is_none();
-            if !path.is_on_record {
-                self.look_again_in(LEDGER_RETRY);
+            path.recorded_port = port.filter(|_| path.ledger_error.is_none());
+            if path.ledger_error.is_some() {
+                self.look_again_in(RETRY);
             }
         }
     }
@@ -179,7 +221,7 @@ impl Owner {
                     ranges,
                     quarantine_left,
                 }) => {
-                    let record = self.record_of(&adopted.identity, &used.address);
+                    let record = self.record_of(&adopted.identity, &used.address, None);
                     let fence =
                         Fence::new(used.lost, used.address, &adopted.identity, &adopted.disk);
                     let doubt = Doubt::new(record, ranges, Some(fence));
@@ -220,17 +262,10 @@ impl Owner {
         self.note_routes();
         self.collect_doubts().await;
         self.own_doubts.retain(|doubt| !doubt.is_settled());
-        let before = self.inherited.len();
-        self.inherited.retain(|doubt| !doubt.is_settled());
-        if let Some(adopted) = self
-            .adopted
-            .as_ref()
-            .filter(|_| self.inherited.len() < before)
-        {
-            // If this fails, more blocks stay held than need be, and only until the last is settled.
-            let ranges = self.inherited.iter().flat_map(|doubt| &doubt.ranges);
-            let _ = adopted.volume.inherit_doubts(ranges).await;
-        }
+        self.refresh_inherited().await;
+        let Some(adopted) = &self.adopted else {
+            return;
+        };
         for doubt in self.inherited.iter().filter(|doubt| doubt.lacks_session()) {
             let mut addresses = self.config.paths.iter();
             let address = addresses.find(|address| path_text(address) == doubt.record.path);
@@ -239,7 +274,10 @@ impl Owner {
             }
         }
         for doubt in self.inherited.iter().chain(&self.own_doubts) {
-            doubt.offer(self.detours());
+            // Where two disks may have one identity, this export's portals may be another server's.
+            if self.concerns(adopted, &doubt.record) {
+                doubt.offer(self.detours());
+            }
         }
     }
 
@@ -249,6 +287,7 @@ impl Owner {
         loop {
             self.collect_doubts().await;
             if self.links.is_empty() || self.remote.context.is_stopping() {
+                self.own_doubts.iter().for_each(|doubt| doubt.orphan());
                 return std::mem::take(&mut self.links).is_empty();
             }
             sleep(IN_FLIGHT_POLL).await;

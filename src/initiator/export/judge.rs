@@ -33,7 +33,7 @@ impl Owner {
     }
 
     /// Why this path's disk is not the export's. Size aside, that cannot be a change of the same disk.
-    fn foreignness(&self, path: &Path, disk: &Disk) -> Option<String> {
+    pub(super) fn foreignness(&self, path: &Path, disk: &Disk) -> Option<String> {
         let found = disk.nameplate.identity_at(&path.address);
         let adopted = self.adopted.as_ref();
         let mut expected = self

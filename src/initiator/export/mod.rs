@@ -15,7 +15,7 @@ use tracing::{error, info, warn};
 use self::doubts::UsedLink;
 pub use self::judge::HEAD_START;
 use super::doubt::Doubt;
-use super::ledger::{Entry, LostWrite};
+use super::ledger::{Entry, LostWrite, TargetPort};
 use super::limits::{can_trim, volume_args};
 use super::lock;
 use super::path::{Finding, Report, Sighting, Watcher};
@@ -62,7 +62,7 @@ struct Path {
     problem: Option<String>,
     led_to_our_disk: bool,
     entry: Option<Arc<Entry>>,
-    is_on_record: bool,
+    recorded_port: Option<TargetPort>,
     ledger_error: Option<String>,
 }
 
@@ -105,7 +105,7 @@ struct Owner {
     own_doubts: Vec<Arc<Doubt>>,
     /// Those that earlier exports and daemons have left on the disk.
     inherited: Vec<Arc<Doubt>>,
-    doubt_settled: Arc<Notify>,
+    doubt_news: Arc<Notify>,
     /// The ledger's note of a deferred error that no flush has reported.
     lost_write: Option<LostWrite>,
 }
@@ -134,7 +134,7 @@ pub fn start(remote: Arc<Remote>, plan: Plan) -> Running {
         links: Vec::new(),
         own_doubts: Vec::new(),
         inherited: Vec::new(),
-        doubt_settled: Arc::default(),
+        doubt_news: Arc::default(),
         lost_write: None,
     };
     owner.follow(&plan);
@@ -266,7 +266,7 @@ impl Owner {
             }
             () = sleep_until(head_start_ends), if in_head_start => {}
             () = sleep_until(self.next_look.unwrap_or(head_start_ends)), if self.next_look.is_some() => {}
-            () = self.doubt_settled.notified() => {}
+            () = self.doubt_news.notified() => {}
             true = outlive(&mut self.predecessors) => {}
         }
     }
@@ -335,7 +335,7 @@ impl Owner {
             problem: None,
             led_to_our_disk: false,
             entry: None,
-            is_on_record: false,
+            recorded_port: None,
             ledger_error: None,
         });
     }

@@ -11,7 +11,7 @@ use super::{Place, Roster, Task, Wishes, place};
 use crate::config::{self, Discover, LunAddress, MAX_PATHS, Portal, SessionOptions, TargetName};
 use crate::initiator::discovery::FoundTarget;
 use crate::initiator::export::HEAD_START;
-use crate::initiator::naming::{self, Disk, Holder, Shown};
+use crate::initiator::naming::{self, Disk, Holder, Knowledge, Shown};
 use crate::initiator::scout::{self, Luns};
 use crate::initiator::session::Session;
 
@@ -65,6 +65,53 @@ struct Wanted {
     warnings: BTreeSet<String>,
     /// Some disk has no name yet, because a portal before it has not had its time to answer.
     is_waiting: bool,
+}
+
+struct Known<'a> {
+    roster: &'a Roster,
+    target: &'a Listed,
+}
+
+impl Knowledge for Known<'_> {
+    fn is_unheard(&self, portal: &str) -> bool {
+        let Self { roster, target } = self;
+        let mut listed = target.portals.iter().map(|(listed, _)| listed);
+        match listed.find(|listed| listed.to_string() == portal) {
+            Some(portal) => roster.luns_at(portal, &target.name).is_none(),
+            None => roster.scouts.iter().any(|each| each.targets.is_none()),
+        }
+    }
+
+    /// A disk that is away keeps its name, unless its section has gone or lists the target elsewhere.
+    fn may_return(&self, name: &str, holder: &Holder) -> bool {
+        let Self { roster, target } = self;
+        let is_holders = |portal: &Portal| holder.portals.contains(&portal.to_string());
+        let expects_it = |scouted: &Scouted| {
+            scouted.section.portal.to_string() == holder.section
+                && (scouted.listing_of(&target.name))
+                    .is_none_or(|found| found.portals.iter().any(is_holders))
+        };
+        (roster.discovered.contains(name) && roster.is_in_use(name))
+            || roster.scouts.iter().any(expects_it)
+    }
+
+    fn must_wait(&self, disk: &Disk) -> bool {
+        let Self { roster, target } = self;
+        let is_recent = |started: Instant| started.elapsed() < HEAD_START;
+        let sections = roster.scouts.iter();
+        let mut sections = sections.take_while(|each| each.section.portal != *disk.section);
+        let portals = target.portals.iter().map(|(portal, _)| portal);
+        let mut portals = portals.take_while(|portal| *portal != disk.portals[0]);
+        sections.any(|each| each.targets.is_none() && is_recent(each.started))
+            || portals.any(|portal| {
+                let lookout = roster.lookouts.get(&place(portal, &target.name));
+                lookout.is_none_or(|each| each.luns.is_none() && is_recent(each.started))
+            })
+    }
+
+    fn served_identity(&self, name: &str) -> Option<String> {
+        self.roster.served_identity(name)
+    }
 }
 
 impl Roster {
@@ -165,32 +212,14 @@ impl Roster {
         running.is_some_and(|running| Arc::strong_count(&running.export.users) > 1)
     }
 
+    fn served_identity(&self, name: &str) -> Option<String> {
+        let running = (self.running.get(name)).filter(|_| self.discovered.contains(name))?;
+        let view = running.export.view.borrow();
+        Some(view.device.as_ref()?.identity.clone())
+    }
+
     fn luns_at(&self, portal: &Portal, target: &TargetName) -> Option<&Luns> {
         self.lookouts.get(&place(portal, target))?.luns.as_ref()
-    }
-
-    /// A disk that is away keeps its name, unless its section has gone or lists the target elsewhere.
-    fn may_return(&self, target: &TargetName, holder: &Holder) -> bool {
-        let is_holders = |portal: &Portal| holder.portals.contains(&portal.to_string());
-        self.scouts.iter().any(|scouted| {
-            scouted.section.portal.to_string() == holder.section
-                && (scouted.listing_of(target))
-                    .is_none_or(|found| found.portals.iter().any(is_holders))
-        })
-    }
-
-    /// Whether a section or a portal before the disk's own has only just been asked.
-    fn has_silent_forerunner(&self, target: &Listed, disk: &Disk) -> bool {
-        let is_recent = |started: Instant| started.elapsed() < HEAD_START;
-        let sections = self.scouts.iter();
-        let mut sections = sections.take_while(|each| each.section.portal != *disk.section);
-        let portals = target.portals.iter().map(|(portal, _)| portal);
-        let mut portals = portals.take_while(|portal| *portal != disk.portals[0]);
-        sections.any(|each| each.targets.is_none() && is_recent(each.started))
-            || portals.any(|portal| {
-                let lookout = self.lookouts.get(&place(portal, &target.name));
-                lookout.is_none_or(|each| each.luns.is_none() && is_recent(each.started))
-            })
     }
 
     /// The portals that showed the disk. With a unique identity, which the export then insists on, also
@@ -222,15 +251,13 @@ impl Roster {
             target: target.name.clone(),
             lun,
         };
-        // Whatever the portals show later, an export that is up stays with its disk.
-        let running = (self.running.get(name)).filter(|_| self.discovered.contains(name));
-        let served = running.and_then(|each| each.export.view.borrow().device.clone());
         let mut sections = self.scouts.iter().map(|each| &each.section);
         let section = sections.find(|section| section.portal == *disk.section);
         config::Export {
             name: name.to_owned(),
             paths: (self.portals_of(target, lun, disk).into_iter().map(address)).collect(),
-            identity: (served.map(|device| device.identity)).or(disk.identity.clone().ok()),
+            // Whatever the portals show later, an export that is up stays with its disk.
+            identity: self.served_identity(name).or(disk.identity.clone().ok()),
             attach: false,
             options: section.expect("a section listed the disk").options.clone(),
         }
@@ -245,15 +272,11 @@ impl Roster {
             })
         }));
         let plain = format!("{}/{lun}", target.name);
-        let names = self.names.assign(
-            &plain,
-            &disks,
-            |name, holder| {
-                (self.discovered.contains(name) && self.is_in_use(name))
-                    || self.may_return(&target.name, holder)
-            },
-            |disk| self.has_silent_forerunner(target, disk),
-        );
+        let known = Known {
+            roster: self,
+            target,
+        };
+        let names = self.names.assign(&plain, &disks, &known);
         for (disk, name) in disks.iter().zip(names) {
             let Some(name) = name else {
                 wanted.is_waiting = true;
@@ -309,7 +332,10 @@ impl Roster {
         self.names.limit(4 * MAX_DISCOVERED, &self.discovered);
         if wanted.is_waiting && self.head_start.is_none() {
             let again = self.recorder(|roster, ()| roster.head_start.take().is_some());
-            self.head_start = Some(Task::spawn(async move { again(sleep(HEAD_START).await) }));
+            self.head_start = Some(Task::spawn(async move {
+                sleep(HEAD_START).await;
+                again(());
+            }));
         }
         wanted.exports
     }

@@ -26,7 +26,7 @@ static void ignore(struct scsi_link *link)
 
 static void on_deferred_error(struct scsi_link *link, const uint8_t lun_field[8])
 {
-	peer_deferred_error(&((struct volume_rig *)link->owner)->peer, link->id, lun_field);
+	peer_deferred_error(&((struct volume_rig *)link->owner)->peer, link->path, lun_field);
 }
 
 static void on_withdrawn(struct volume *volume, uint32_t route)
@@ -72,7 +72,7 @@ void volume_rig_connect(struct volume_rig *rig, uint32_t index)
 	if (!link->ops) {
 		scsi_link_init(link, rig->reactor, &ops, &(struct iserd_link_timeouts){FOREVER, FOREVER});
 		timer_stop(&link->tick);
-		link->id = index + 1;
+		link->id = link->path = index + 1;
 		link->changed = ignore;
 		link->deferred_error = on_deferred_error;
 		link->owner = rig;

@@ -186,7 +186,40 @@ static void a_deferred_error_finds_its_volume_whoever_hears_of_it(void **state)
 	volume_set_route(&rig->volume, 0, link, lun, 0);
 	run(rig, BLOCK_FLUSH, 0);
 	peer_deferred_error(&rig->peer, 99, lun);
+	run(rig, BLOCK_FLUSH, 0);
+	volume_set_route(&rig->volume, 0, NULL, lun, 0);
+	peer_deferred_error(&rig->peer, link->path, lun);
+	volume_set_route(&rig->volume, 0, link, lun, 0);
 	run(rig, BLOCK_FLUSH, EIO);
+	volume_rig_destroy(rig);
+}
+
+static void answer_busy(struct volume_rig *rig, unsigned times)
+{
+	for (; times--; loop_advance(rig->reactor, SECOND)) {
+		struct scsi_command *command = volume_rig_pending(rig, 0);
+		command->status = SCSI_BUSY;
+		volume_rig_answer(rig, 0, command);
+	}
+}
+
+static void busy_answers_count_neither_as_deferred_errors_nor_as_refusals(void **state)
+{
+	(void)state;
+	struct volume_rig *rig = rig_with(ISERD_CACHE_UNSTATED, ISERD_DURABILITY_TARGET);
+	struct rig_request flush, write;
+	volume_rig_submit(rig, &flush, BLOCK_FLUSH, 0, 0, NULL);
+	answer_busy(rig, 6);
+	volume_rig_refuse(rig, SCSI_ABORTED_COMMAND, 0, 0);
+	loop_advance(rig->reactor, SECOND);
+	assert_int_equal(volume_rig_serve(rig, 0), 1);
+
+	volume_rig_submit(rig, &write, BLOCK_WRITE, 0, sizeof data, data);
+	answer_busy(rig, 6);
+	volume_rig_check(rig, fixed_write_error, sizeof fixed_write_error);
+	loop_advance(rig->reactor, SECOND);
+	volume_rig_serve(rig, 0);
+	assert_ended(&write, 0);
 	volume_rig_destroy(rig);
 }
 
@@ -243,6 +276,7 @@ int main(void)
 		cmocka_unit_test(a_fua_write_that_meets_a_cache_turned_on_is_durable),
 		cmocka_unit_test(a_deferred_error_fails_the_next_flushes_and_not_its_carrier),
 		cmocka_unit_test(a_deferred_error_finds_its_volume_whoever_hears_of_it),
+		cmocka_unit_test(busy_answers_count_neither_as_deferred_errors_nor_as_refusals),
 		cmocka_unit_test(a_write_goes_again_if_its_own_flush_meets_a_deferred_error),
 		cmocka_unit_test(a_journal_replays_after_a_deferred_error_but_not_for_ever),
 	};
