@@ -165,8 +165,7 @@ def test_power_off_does_not_wait_for_a_disk_that_is_gone(site, fault):
     site.run(f"""{LOGICAL_VOLUME}
         mkfs.ext4 -q /dev/iserd/mirror
         mount --mkdir /dev/iserd/mirror /mnt/plain
-        echo synced | tee /mnt/lv/file /mnt/plain/file
-        sync
+        echo unsynced | tee /mnt/lv/file /mnt/plain/file
     """)
     if fault == "refusing":
         site.proxy.down()
@@ -178,14 +177,16 @@ def test_power_off_does_not_wait_for_a_disk_that_is_gone(site, fault):
         )
     else:
         site.run("systemctl stop iserd")
-    site.run("echo unsynced | tee -a /mnt/lv/file /mnt/plain/file")
-    site.power_off()
+    cause = (
+        "no path for longer than hold" if fault in ("refusing", "silent") else "nothing answers on /dev/nbd"
+    )
+    assert cause in site.power_off()
 
 
 def test_a_short_outage_at_power_off_loses_nothing(site):
     site.run("mkfs.ext4 -q /dev/iserd/data; mount --mkdir /dev/iserd/data /mnt/data")
-    site.proxy.down()
     site.run("echo unsynced >/mnt/data/file")
+    site.proxy.down()
 
     def end_the_outage():
         wait_until(lambda: "the host is powering off" in site.system.console(), "the shutdown", DEADLINE)
