@@ -43,14 +43,27 @@ pub fn escape_path(path: &Path) -> String {
     hide_secret(&escape_bytes(path.as_os_str().as_encoded_bytes())).into_owned()
 }
 
+/// Discovery names some exports `IQN/LUN@HOST:PORT`.
+fn is_target_and_lun(text: &str) -> bool {
+    text.split_once('/').is_some_and(|(target, lun)| {
+        target.starts_with("iqn.") && !target.contains(['%', '@']) && lun.parse::<u16>().is_ok()
+    })
+}
+
 /// Whether `text` is an address with a secret in one of libiscsi's forms, with or without its
 /// scheme: `user%secret@host`, `user:secret@host` or `?target_password=secret`.
 pub fn has_secret(text: &str) -> bool {
     let after = |mark| text.split_once(mark).map_or("", |(_, rest)| rest);
     // A secret may hold any character, but neither a user nor a scheme holds a slash.
     let before_host = text.rsplit_once('@').map_or("", |(start, _)| start);
-    let first_part = before_host.split('/').next().unwrap_or_default();
-    first_part.contains(['%', ':'])
+    let after_broken_scheme = before_host.split_once("//").map_or("", |(_, rest)| rest);
+    let has_two_fields = |part: &str| {
+        part.split('/')
+            .next()
+            .is_some_and(|first| first.contains(['%', ':']))
+    };
+    (has_two_fields(before_host) && !is_target_and_lun(before_host))
+        || has_two_fields(after_broken_scheme)
         || after("://").contains('@')
         || after("?").contains('=')
         || text.to_ascii_lowercase().contains("password=")
@@ -166,6 +179,7 @@ mod tests {
             ("iscsi://u:secret/more", "iscsi:***"),
             ("/etc/iscsi://u%secret@h", "/etc/iscsi:***"),
             ("u%a://b@h", "u%***"),
+            ("iscsi//u%secret@h/t/1", "iscsi//u%***"),
             ("me@example.com:secret@h", "me@example.com:***"),
             ("h/t/1?target_password=a@b", "h/t/1?***"),
             ("1&Target_Password=secret", "1&Target_Password=***"),
@@ -178,6 +192,7 @@ mod tests {
             "iser://[fe80::1%eth0]:3260",
             "/dev/zvol/pool/vm:1@12:00",
             "me@example.com",
+            "iqn.a:b/1@192.0.2.1:3260",
             "50%",
         ] {
             assert_eq!(hide_secret(harmless), harmless);

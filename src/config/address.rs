@@ -406,7 +406,7 @@ fn refuse_credentials(text: &str) -> Result<(), Invalid> {
 
 /// Refuses a URL with a secret, for values of any kind: as a name, it would be taken and logged.
 pub fn refuse_url_with_secret(text: &str) -> Result<(), Invalid> {
-    if text.contains("://") && has_secret(text) {
+    if text.contains("://") && !text.starts_with("unix:") && has_secret(text) {
         return refuse_credentials(text);
     }
     Ok(())

@@ -22,6 +22,7 @@ const ADVISED_SECRET_LENGTH: usize = 12;
 /// How long a start waits for a secret file. After one has hung, others may lie beside it.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_AFTER_HANG: Duration = Duration::from_secs(1);
+const HANGS_IN_A_FOLDER: usize = 5;
 
 /// The keys of one direction.
 struct Keys {
@@ -138,13 +139,22 @@ fn read_from_file(value: Value) -> Option<Secret> {
     let patience = value.secret_patience();
     let found = match patience.get() {
         None => fetch(&path, has_folder),
-        Some(limit) => fetch_within(limit, &path, has_folder).unwrap_or_else(|| {
-            patience.set(Some(PATIENCE_AFTER_HANG));
-            Err(Invalid::new(
-                "cannot read the file: it does not answer",
-                "check its file system",
-            ))
-        }),
+        Some(limit) => {
+            let folder = path.parent().unwrap_or(&path).to_owned();
+            let mut hung = value.hung_folders().borrow_mut();
+            // One file may hang alone. Many that wait in turn would outlast systemd's wait for the start.
+            let is_hopeless =
+                hung.iter().filter(|each| **each == folder).count() >= HANGS_IN_A_FOLDER;
+            let found = (!is_hopeless).then(|| fetch_within(limit, &path, has_folder));
+            found.flatten().unwrap_or_else(|| {
+                patience.set(Some(PATIENCE_AFTER_HANG));
+                hung.extend((!is_hopeless).then_some(folder));
+                Err(Invalid::new(
+                    "cannot read the file: it does not answer",
+                    "check its file system",
+                ))
+            })
+        }
     };
     let secret = found.and_then(|(secret, is_public)| {
         if is_public {

@@ -29,6 +29,8 @@ pub struct Reader {
     warnings: RefCell<Vec<Diagnostic>>,
     /// Set if a secret file that cannot be used is no error: how long to wait for each.
     pub secret_patience: Cell<Option<Duration>>,
+    /// The folders of secret files that did not answer in that time.
+    hung_folders: RefCell<Vec<PathBuf>>,
 }
 
 impl Reader {
@@ -41,6 +43,7 @@ impl Reader {
             errors: RefCell::default(),
             warnings: RefCell::default(),
             secret_patience: Cell::default(),
+            hung_folders: RefCell::default(),
         }
     }
 
@@ -409,21 +412,23 @@ impl<'a> Value<'a> {
 
     /// Makes `text`, a part of this value, an absolute path.
     pub fn resolve(self, text: &str) -> Option<PathBuf> {
-        self.check(
-            if text.is_empty() || text.contains('\0') || has_secret(text) {
-                Err(Invalid::new(
-                    "this is not a file name",
-                    "write a path such as \"/srv/name\"",
-                ))
-            } else if text.starts_with("~/") {
-                Err(Invalid::new(
-                    "\"~\" is not expanded here",
-                    "write the folder out in full",
-                ))
-            } else {
-                Ok(self.place.reader.folder.join(text).components().collect())
-            },
-        )
+        let path: PathBuf = self.place.reader.folder.join(text).components().collect();
+        // An address without its scheme would be taken for a relative path, and logged.
+        let is_address =
+            !text.starts_with('/') && has_secret(text) && !path.parent().is_some_and(Path::is_dir);
+        self.check(if text.is_empty() || text.contains('\0') || is_address {
+            Err(Invalid::new(
+                "this is not a file name",
+                "write a path such as \"/srv/name\"",
+            ))
+        } else if text.starts_with("~/") {
+            Err(Invalid::new(
+                "\"~\" is not expanded here",
+                "write the folder out in full",
+            ))
+        } else {
+            Ok(path)
+        })
     }
 
     /// The config file itself.
@@ -433,6 +438,10 @@ impl<'a> Value<'a> {
 
     pub fn secret_patience(self) -> &'a Cell<Option<Duration>> {
         &self.place.reader.secret_patience
+    }
+
+    pub fn hung_folders(self) -> &'a RefCell<Vec<PathBuf>> {
+        &self.place.reader.hung_folders
     }
 
     fn unsigned(self) -> Option<u64> {

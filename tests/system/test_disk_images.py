@@ -65,6 +65,15 @@ def test_a_known_store_stays_served_but_an_image_in_its_place_does_not(bench, ho
     assert bench.restart(luns=()).luns() == [] and "qcow2 image" in bench.lun()["last_error"]
 
 
+def test_with_a_serial_number_a_restored_copy_is_the_known_store(bench, host):
+    bench.luns[1]["serial"] = "fixed"
+    bench.restart()
+    create_image(host, copy := host.scratch / "copy")
+    os.truncate(copy, MiB)
+    copy.replace(bench.path)
+    assert bench.restart().read(0, 512).startswith(b"QFI")
+
+
 def test_an_empty_file_that_becomes_an_image_is_refused(bench, host):
     del bench.luns[1]["size"]
     bench.path.touch()

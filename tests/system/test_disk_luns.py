@@ -106,12 +106,14 @@ def test_a_reload_grows_and_protects_a_lun_in_place(bench):
     assert [scsi.naa(peer, lun) for lun in (1, 2)] == identities
 
 
-def test_a_file_truncated_under_the_daemon_fails_reads_and_loses_its_identity(bench):
+def test_a_file_truncated_under_the_daemon_fails_reads_until_a_new_disk_replaces_it(bench):
     peer = bench.restart()
     identity = scsi.naa(peer)
-    assert peer.write(8, DATA).status == GOOD and peer.read(8, len(DATA)) == DATA
+    assert peer.write(8, DATA).status == GOOD and scsi.flush(peer).status == GOOD
     os.truncate(bench.path, 0)
     assert peer.complete(peer.read_command(8, len(DATA))).sense == scsi.READ_ERROR
+    (empty := bench.path.with_name("empty")).touch()
+    empty.replace(bench.path)
     bench.reload()
     bench.daemon.wait_log("LUN 1 serves", 2)
     assert scsi.naa(peer) != identity

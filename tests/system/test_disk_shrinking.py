@@ -1,6 +1,7 @@
 """A store that shrinks: its lost blocks never read as zeroes, whatever makes it long again."""
 
 import os
+import signal
 import struct
 
 import nbd
@@ -99,6 +100,18 @@ def test_an_emptied_file_is_no_new_disk_under_the_same_serial_number(filled):
     filled.restart()
     os.truncate(filled.path, 0)
     assert filled.restart(luns=()).luns() == [] and filled.path.stat().st_size == 0
+
+
+@pytest.mark.parametrize(("keys", "lengths"), [({}, [0]), ({"size": None}, [MiB, 3 * MiB])])
+def test_a_reload_serves_no_zeroes_for_blocks_that_were_lost_in_service(filled, keys, lengths):
+    filled.luns[1] |= keys
+    peer = filled.restart()
+    filled.daemon.process.signal(signal.SIGSTOP)
+    for length in lengths:
+        os.truncate(filled.path, length)
+    filled.daemon.process.signal(signal.SIGCONT)
+    assert "has shrunk" in filled.daemon.reload(str(filled.target)).log
+    assert peer.luns() == [] and filled.path.stat().st_size == lengths[-1]
 
 
 @pytest.mark.parametrize("ending", ["crash", "stop"])

@@ -129,6 +129,18 @@ def test_a_device_that_shrank_does_not_get_its_blocks_back(host, guest):
     assert peer.luns() == []
 
 
+def test_a_device_that_has_no_length_for_a_while_returns_as_the_same_disk(host, guest):
+    ((device, file),) = loop_devices(guest, 512)
+    daemon, _ = serve(host, guest, {"path": device})
+    serial = daemon.wait_log("LUN 1 serves").split()[-1]
+    assert daemon.stop() == 0
+    guest.run(f"truncate -s 0 {file}; losetup -c {device}")
+    daemon.start()
+    daemon.wait_log("has no length")
+    guest.run(f"truncate -s {16 * MiB} {file}; losetup -c {device}")
+    assert serial in daemon.wait_log("LUN 1 serves")
+
+
 def test_a_failed_flush_stays_failed(host, guest):
     device = Mapped(guest, loop_devices(guest, 512)[0][0])
     daemon, peer = serve(host, guest, {"path": device.path}, {"size": MiB})

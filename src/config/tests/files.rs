@@ -86,6 +86,23 @@ fn a_start_goes_on_without_a_secret_file_but_not_with_a_bad_config() {
 }
 
 #[test]
+fn a_path_may_have_the_marks_of_an_address() {
+    let folder = tempfile::tempdir().unwrap();
+    let load = |text: String| Config::parse(&text, &folder.path().join("iserd.toml"));
+    for path in [
+        "vm:1@snap",
+        "100%@a",
+        "/srv/what?x=1",
+        "/srv/nopassword=1/a",
+    ] {
+        let config = load(format!("state_dir = '{path}'")).unwrap();
+        assert_eq!(config.state_dir, folder.path().join(path));
+    }
+    assert!(load("[nbd]\nlisten = 'unix:///run/iserd@a/nbd.sock'".into()).is_ok());
+    assert!(load("state_dir = 'user%secret@host/iqn.a:b/1'".into()).is_err());
+}
+
+#[test]
 fn a_secret_that_all_can_read_draws_a_warning() {
     let folder = tempfile::tempdir().unwrap();
     let secret = folder.path().join("secret");

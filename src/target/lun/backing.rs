@@ -120,6 +120,9 @@ impl Backing {
         lock(&file, path, !self.config.read_only)?;
         let metadata = file.metadata()?;
         let found = length(&file, path)?;
+        if found == 0 && !metadata.is_file() {
+            return Err(refusal(path, "has no length; connect or attach the device"));
+        }
         let fingerprint = if metadata.is_file() {
             file_fingerprint(path, &metadata)
         } else {
@@ -128,12 +131,16 @@ impl Backing {
         let same = last.as_ref().filter(|last| last.describes(&fingerprint));
         let known = same.filter(|memo| shrinkage::is_whole(memo, found, &self.config));
         let remains = match (same, known) {
-            (Some(memo), None) => shrinkage::admit_remains(memo, path, found, &self.config, state),
+            (Some(memo), None) => {
+                shrinkage::admit_remains(memo, &file, path, found, &self.config, state)
+            }
             _ => Ok(()),
         };
         // Once it has been served, it holds whatever initiators have written, images too.
-        let was_served = known.is_some_and(|memo| memo.size >= self.config.block_size.into());
-        if !was_served && !self.config.raw {
+        let had_blocks = |memo: &Memo| memo.size >= self.config.block_size.into();
+        let was_served = known.is_some_and(had_blocks);
+        let is_vouched_for = self.config.serial.is_some() && last.as_ref().is_some_and(had_blocks);
+        if !was_served && !is_vouched_for && !self.config.raw {
             image::require_raw(&file, path, found)?;
         }
         remains?;

@@ -1,7 +1,9 @@
 //! Stores that have lost blocks. The core fails I/O to those while it has the store open. Here the loss
 //! is put on record, so that no reload or restart serves zeroes in their place.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::access::refusal;
@@ -54,22 +56,38 @@ pub fn is_whole(memo: &Memo, found: u64, config: &Lun) -> bool {
     memo.intact.is_none() && found >= whole_blocks(memo.size, config)
 }
 
+/// A file that was cut and then extended part of the way ends in zeroes. So may an intact one.
+fn may_have_grown_back(store: &File, left: u64, config: &Lun) -> io::Result<bool> {
+    let Some(last) = left.checked_sub(config.block_size.into()) else {
+        return Ok(false);
+    };
+    if !store.metadata()?.is_file() {
+        return Ok(false);
+    }
+    let mut block = vec![0; config.block_size as usize];
+    store.read_exact_at(&mut block, last)?;
+    Ok(block.iter().all(|byte| *byte == 0))
+}
+
 /// Fails unless what is left of a store that has shrunk can be served, as a new disk, with no zeroes in
 /// the place of lost blocks.
 pub fn admit_remains(
     memo: &Memo,
+    store: &File,
     path: &Path,
     found: u64,
     config: &Lun,
     state: Option<&StateDir>,
 ) -> io::Result<()> {
-    // An empty file asks for a new disk. With `serial`, initiators would take that for the old one.
-    if found == 0 && config.serial.is_none() {
+    // A file that was emptied while nobody served it asks for a new disk. With `serial`, initiators
+    // would take that for the old one.
+    if found == 0 && config.serial.is_none() && memo.intact.is_none() {
         return Ok(());
     }
     let left = whole_blocks(found, config);
     let intact = left.min(memo.intact.unwrap_or(left));
-    let has_grown_back = left > intact;
+    let has_grown_back =
+        left > intact || (memo.intact.is_some() && may_have_grown_back(store, left, config)?);
     if !has_grown_back && left >= config.size.unwrap_or(1) {
         return Ok(());
     }
