@@ -114,6 +114,8 @@ static enum verdict judge_sense(struct piece *piece)
 			return fail(piece, ENOSPC, "the target has run out of space");
 		return fail(piece, EROFS, "the LUN is write-protected");
 	default:
+		if (is_flush)
+			deferred_flush_failed(piece->request);
 		return fail(piece, EIO, "the target reported an I/O error");
 	}
 }

@@ -30,6 +30,16 @@ static void lose_write(struct volume *volume)
 	volume_suspect_restart(volume);
 }
 
+void deferred_flush_failed(struct volume_request *flush)
+{
+	struct volume *volume = flush->volume;
+	/* After the journal's own flush, its records stay and each waiting write learns the error itself. */
+	if (!flush->internal || flush == &volume->journal.flush)
+		return;
+	volume->deferred.count++;
+	volume->lost_write_changed(volume);
+}
+
 static bool is_at(const struct lun_place *place, uint64_t path, const uint8_t lun[8])
 {
 	return place->path == path && memcmp(place->lun, lun, sizeof place->lun) == 0;

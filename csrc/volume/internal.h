@@ -76,6 +76,8 @@ static inline bool cache_may_hold_writes(const struct volume *volume)
 /* deferred.c */
 /* Takes on an error that the LUN reported before it was the volume's. */
 void deferred_claim(const struct route *route);
+/* The target need not report a failure twice, so one that no client's flush met is kept for theirs. */
+void deferred_flush_failed(struct volume_request *flush);
 /* Fails a client's flush if there is an error that no flush had reported when this one came. */
 void deferred_report(struct volume_request *flush);
 

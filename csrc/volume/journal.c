@@ -106,6 +106,8 @@ int journal_flushed(struct volume *volume, uint64_t covered)
 	struct journal *journal = &volume->journal;
 	if (journal->failed) {
 		/* The records stay and go out again, so that a later flush can succeed. */
+		if (volume->last_flush_sent)
+			deferred_flush_failed(&volume->last_flush);
 		volume_suspect_restart(volume);
 		return EIO;
 	}

@@ -132,6 +132,16 @@ def test_a_deferred_error_outlasts_its_export(host, tgt, event):
     assert daemon.stop() == 0 and not note.exists()
 
 
+def test_a_last_flush_that_fails_is_reported_to_the_next_daemons_client(host, tgt):
+    proxy = IscsiProxy(host, tgt)
+    daemon = serve(tgt, via=proxy)
+    daemon.connect("data").pwrite(pattern(512), 0)
+    proxy.tamper(FLUSHES, lambda pdu: pdu.as_status(CHECK_CONDITION, WRITE_ERROR))
+    assert daemon.stop() == 1
+    daemon.start()
+    flush_fails_once(daemon.connect("data"))
+
+
 def test_a_deferred_error_in_an_event_fails_the_next_flush(host, tgt):
     def add_event(pdu):
         header = bytes([Pdu.ASYNC, 0x80]) + bytes(7) + b"\1" + bytes(6) + b"\xff" * 4 + bytes(4)

@@ -1,5 +1,6 @@
 //! The task that owns an export: it hears from its paths, and keeps the volume's routes in step.
 
+mod adoption;
 mod doubts;
 mod judge;
 
@@ -17,13 +18,12 @@ pub use self::judge::HEAD_START;
 use super::doubt::Doubt;
 use super::ledger::{Entry, LostWrite, TargetPort};
 use super::limits::{can_trim, volume_args};
-use super::lock;
 use super::path::{Finding, Report, Sighting, Watcher};
 use super::probe::Disk;
 use super::remote::Remote;
 use super::session::Session;
 use super::view::{Device, Export, PathState, PathView, View};
-use crate::config::{self, Durability, LunAddress, MAX_PATHS};
+use crate::config::{self, LunAddress, MAX_PATHS};
 use crate::engine::{self, Route, Volume, sys};
 use crate::text::format_size;
 
@@ -340,77 +340,6 @@ impl Owner {
         });
     }
 
-    /// Returns whether there are any.
-    fn find_predecessors(&mut self, identity: &str, disk: &Disk) -> bool {
-        let had_the_disk = |view: &&watch::Receiver<View>| {
-            let View { config, device, .. } = &*view.borrow();
-            view.has_changed().is_ok()
-                && device.as_ref().is_some_and(|old| old.identity == identity)
-                && (disk.nameplate.ambiguity().is_none()
-                    || config.name == self.config.name
-                    || is_continued(config, &self.config))
-        };
-        let retiring = lock(&self.remote.context.retiring);
-        self.predecessors = retiring.iter().filter(had_the_disk).cloned().collect();
-        !self.predecessors.is_empty()
-    }
-
-    async fn adopt(&mut self, identity: String, disk: Disk) -> Result<(), super::Failure> {
-        let name = self.config.name.clone();
-        self.lost_write = self.remote.context.ledger.find_lost_write(|lost| {
-            lost.identity == identity
-                && (disk.nameplate.ambiguity().is_none() || lost.export == name)
-        });
-        let lost_write = self.lost_write.is_some();
-        if lost_write {
-            error!(
-                "export {name}: the target has lost a write to this disk, so the next flush fails"
-            );
-        }
-        self.withdrawals.send_if_modified(|news| {
-            news.lost_write = lost_write.into();
-            false
-        });
-        let args = sys::iserd_volume_args {
-            lost_write: lost_write.into(),
-            ..volume_args(&disk, std::iter::empty(), &self.config.options)
-        };
-        let volume = Arc::new(Volume::create(&*self.remote.peer().await?, &name, &args).await?);
-        if let Some(ambiguity) = disk.nameplate.ambiguity() {
-            warn!(
-                "export {name}: its LUN {ambiguity}, so a swapped disk would go unnoticed; {}",
-                ambiguity.remedy()
-            );
-        }
-        let adopted = Adopted {
-            volume: volume.clone(),
-            identity,
-            disk,
-        };
-        self.inherit_doubts(&adopted).await?;
-        self.adopted = Some(adopted);
-        if self.config.options.durability == Durability::Replay
-            && self.remote.context.ledger.is_after_crash()
-        {
-            warn!(
-                "export {name}: the last daemon's unflushed writes are no longer covered by replay; flushing"
-            );
-            let volume = volume.clone();
-            self.tasks.spawn(async move {
-                if let Err(cause) = volume.flush_unasked().await {
-                    error!("export {name}: that flush failed: {cause}");
-                }
-            });
-        }
-        let withdrawals = self.withdrawals.clone();
-        self.tasks.spawn(async move {
-            while let Ok(counts) = volume.withdrawals().await {
-                withdrawals.send_replace(counts);
-            }
-        });
-        Ok(())
-    }
-
     /// Brings the volume and the view into line with what is known.
     async fn settle(&mut self) {
         self.next_look = None;
@@ -452,24 +381,6 @@ impl Owner {
         self.review_doubts().await;
         let is_unreported = self.withdrawals.borrow().lost_write != 0;
         self.note_lost_write(is_unreported).await;
-    }
-
-    /// A client that outlasts this export, or this daemon, must still have a flush fail.
-    async fn note_lost_write(&mut self, is_unreported: bool) {
-        let Some(adopted) =
-            (self.adopted.as_ref()).filter(|_| is_unreported != self.lost_write.is_some())
-        else {
-            return;
-        };
-        let lost = self.lost_write.take().unwrap_or(LostWrite {
-            identity: adopted.identity.clone(),
-            export: self.config.name.clone(),
-        });
-        self.lost_write = is_unreported.then(|| lost.clone());
-        let ledger = &self.remote.context.ledger;
-        if let Err(cause) = ledger.note_lost_write(lost, is_unreported).await {
-            error!("export {}: {cause}", self.config.name);
-        }
     }
 
     fn publish(&self, swapped: bool) {

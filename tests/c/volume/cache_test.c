@@ -18,6 +18,15 @@ static struct volume_rig *rig_with(enum iserd_write_cache cache, enum iserd_dura
 	return volume_rig_create(&args);
 }
 
+static struct volume_rig *start_fua_write(struct rig_request *write, enum iserd_write_cache cache,
+					  bool has_fua)
+{
+	struct volume_rig *rig = rig_with(cache, ISERD_DURABILITY_FUA);
+	rig->volume.args.has_fua = has_fua;
+	volume_rig_submit(rig, write, BLOCK_WRITE, 0, sizeof data, data);
+	return rig;
+}
+
 static void set_cache(struct volume_rig *rig, enum iserd_write_cache cache)
 {
 	struct iserd_volume_args args = rig->volume.args;
@@ -52,10 +61,8 @@ static void a_lun_without_a_cache_gets_no_flush_and_no_fua(void **state)
 {
 	(void)state;
 	for (unsigned has_fua = 0; has_fua < 2; has_fua++) {
-		struct volume_rig *rig = rig_with(ISERD_CACHE_OFF, ISERD_DURABILITY_FUA);
-		rig->volume.args.has_fua = (uint8_t)has_fua;
 		struct rig_request write;
-		volume_rig_submit(rig, &write, BLOCK_WRITE, 0, sizeof data, data);
+		struct volume_rig *rig = start_fua_write(&write, ISERD_CACHE_OFF, has_fua);
 		assert_int_equal(volume_rig_pending(rig, 0)->cdb[1], 0);
 		assert_int_equal(volume_rig_serve(rig, 0), 1);
 		assert_ended(&write, 0);
@@ -115,10 +122,8 @@ static void a_fua_write_that_meets_a_cache_turned_on_is_durable(void **state)
 {
 	(void)state;
 	for (unsigned has_fua = 0; has_fua < 2; has_fua++) {
-		struct volume_rig *rig = rig_with(ISERD_CACHE_OFF, ISERD_DURABILITY_FUA);
-		rig->volume.args.has_fua = (uint8_t)has_fua;
 		struct rig_request write;
-		volume_rig_submit(rig, &write, BLOCK_WRITE, 0, sizeof data, data);
+		struct volume_rig *rig = start_fua_write(&write, ISERD_CACHE_OFF, has_fua);
 		volume_rig_refuse(rig, SCSI_UNIT_ATTENTION, 0x2a, 0x01);
 		set_cache(rig, ISERD_CACHE_ON);
 		volume_rig_connect(rig, 0);
@@ -226,10 +231,8 @@ static void busy_answers_count_neither_as_deferred_errors_nor_as_refusals(void *
 static void a_write_goes_again_if_its_own_flush_meets_a_deferred_error(void **state)
 {
 	(void)state;
-	struct volume_rig *rig = rig_with(ISERD_CACHE_ON, ISERD_DURABILITY_FUA);
-	rig->volume.args.has_fua = false;
 	struct rig_request write;
-	volume_rig_submit(rig, &write, BLOCK_WRITE, 0, sizeof data, data);
+	struct volume_rig *rig = start_fua_write(&write, ISERD_CACHE_ON, false);
 	volume_rig_answer(rig, 0, volume_rig_pending(rig, 0));
 	volume_rig_check(rig, fixed_write_error, sizeof fixed_write_error);
 	volume_rig_serve(rig, 0);

@@ -339,7 +339,7 @@ static void a_drain_flushes_last_and_reports_a_failure(void **state)
 	assert_false(rig->drained);
 	volume_rig_refuse(rig, SCSI_MEDIUM_ERROR, 0x0c, 0);
 	assert_true(rig->drained);
-	assert_int_equal(rig->drain_error, EIO);
+	assert_int_equal(rig->drain_error, ENODATA);
 	volume_rig_destroy(rig);
 }
 
