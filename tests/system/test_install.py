@@ -37,6 +37,7 @@ class Systemd:
         guest.cleanup.callback(guest.halt)
         boot = """mount -t tmpfs tmpfs /run; mount -t cgroup2 none /sys/fs/cgroup; mount --make-rshared /
             ln -sf /dev/null /etc/systemd/system/systemd-tmpfiles-setup.service  # it would sweep /tmp
+            ln -sf /dev/null /etc/systemd/network/99-default.link  # udev would rename the cards
             container=lab exec /lib/systemd/systemd --unit=basic.target"""
         self.process = guest.spawn(["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", boot])
         children = f"cat /proc/{self.process.pid}/task/*/children"
