@@ -102,7 +102,7 @@ impl Daemon {
         self.metrics.as_ref().map(|(at, _)| at) == config.metrics.listen.as_ref()
     }
 
-    /// The half of a change that can refuse a config. It disturbs nothing.
+    /// The half of a change that can refuse a config. It disturbs nothing that is in use.
     async fn prepare(&self, config: &Config) -> Result<Plan, Error> {
         self.initiator.check(&config.exports, &config.discovers)?;
         let listen = if config.has_exports() {
