@@ -95,10 +95,13 @@ fn every_seed_keeps_the_guarantees() {
     }
 }
 
-/// A lost session was taken for fenced by a login to another server with the target's name.
+/// In these an old write lands on a newer one if the answer to a login is taken for a fence.
 #[test]
-fn a_login_to_an_impostor_fences_nothing() {
-    run(9916).unwrap();
+fn a_target_that_ends_sessions_late_gets_no_early_fence() {
+    for seed in [298, 426] {
+        assert!(Scenario::of(seed).ends_sessions_late);
+        run(seed).unwrap();
+    }
 }
 
 #[test]

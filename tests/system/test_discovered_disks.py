@@ -69,16 +69,18 @@ def test_two_servers_with_one_target_name_stay_apart(host, default_identities, l
 @pytest.mark.parametrize("default_identities", [True, False])
 def test_a_name_does_not_pass_to_another_server_at_a_restart_or_a_reload(host, default_identities):
     first, second = two_servers(host, default_identities)
-    daemon = Daemon(host, section(first))
+    portal = lister(host, first)
+    daemon = Daemon(host, section(first, portal))
     daemon.wait_up(PLAIN)
+    wait_until((daemon.state_dir / "discovery/names.json").exists, "the name to be saved")
     assert daemon.stop() == 0
-    first.stop()
-    daemon.configure(section(second), section(first))
+    portal.down()
+    daemon.configure(section(second), section(first, portal))
     daemon.start()
     handle = daemon.connect(apart(second))
     assert list(paths_of(daemon)) == [apart(second)]
 
-    first.start()
+    portal.up()
     wait_until(lambda: PLAIN in paths_of(daemon) and daemon.is_healthy(), "the first server's export")
     assert daemon.connect(PLAIN).pread(512, 0) == pattern(512, 0)
     daemon.reload(section(second))

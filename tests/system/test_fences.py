@@ -186,14 +186,23 @@ def test_one_luns_proof_does_not_count_for_another(host, tgt):
     finish(handle, write)
 
 
-def test_after_a_crash_a_login_to_another_server_is_no_fence(host, tgt):
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_login_to_another_server_is_no_fence(host, tgt, crashes):
     impostor = Tgt(host)
     impostor.add()
     lost, other = Proxy(host, tgt.start()), Proxy(host, tgt)
-    daemon = serve_through(host, tgt, other, lost)
-    daemon.kill()
+    daemon = serve_through(host, tgt, lost, other, identity=f"t10.{tgt.disk.path.name}/{tgt.disk.path.name}")
     lost.upstream = impostor.start()
-    daemon.start()
+    if crashes:
+        daemon.kill()
+        daemon.start()
+    else:
+        other.refuse()
+        (link,) = lost.links
+        link.hold()
+        start_write(daemon.connect("data"), OLD, 0)
+        wait_until(lambda: OLD in link.held, "the write to reach the proxy")
+        link.cut()
     daemon.wait_log("another disk")
     handle, write = start_held_write(daemon)
     lost.upstream = tgt
