@@ -76,15 +76,18 @@ void peer_deferred_error(struct peer *peer, uint64_t path, const uint8_t lun[8])
 		return;
 	if (peer->unclaimed_count < PEER_UNCLAIMED)
 		peer->unclaimed[peer->unclaimed_count++] = place;
+	else
+		peer->unclaimed_overflow = true;
 }
 
 void deferred_claim(const struct route *route)
 {
 	struct peer *peer = route->volume->peer;
 	uint32_t index = find_unclaimed(peer, route->path, route->lun);
-	if (index == peer->unclaimed_count)
+	if (index < peer->unclaimed_count)
+		peer->unclaimed[index] = peer->unclaimed[--peer->unclaimed_count];
+	else if (!peer->unclaimed_overflow)
 		return;
-	peer->unclaimed[index] = peer->unclaimed[--peer->unclaimed_count];
 	lose_write(route->volume);
 }
 

@@ -9,6 +9,7 @@
 /* Every command of every route of a volume may be lost at once. */
 #define PEER_DOUBTS (ISERD_ROUTES * SCSI_LINK_DEPTH)
 
+/* Bounds what a target can make a peer remember of LUNs that no volume has. */
 #define PEER_UNCLAIMED 256
 
 struct volume;
@@ -66,6 +67,7 @@ struct peer {
 	/* LUNs that reported a deferred error before any volume had them. */
 	struct lun_place unclaimed[PEER_UNCLAIMED];
 	uint32_t unclaimed_count;
+	bool unclaimed_overflow; /* one found no room, so any LUN may be that one */
 };
 
 /* `peer` is zeroed. Returns 0 or an errno value; destroy it either way. */

@@ -199,6 +199,24 @@ static void a_deferred_error_finds_its_volume_whoever_hears_of_it(void **state)
 	volume_rig_destroy(rig);
 }
 
+static void a_deferred_error_counts_also_when_the_list_of_luns_is_full(void **state)
+{
+	(void)state;
+	struct volume_rig *rig = rig_with(ISERD_CACHE_ON, ISERD_DURABILITY_TARGET);
+	static const uint8_t other_lun[8] = {0, 2};
+	struct scsi_link *link = &rig->links[0].link;
+	for (uint64_t other = 1; other <= PEER_UNCLAIMED; other++)
+		peer_deferred_error(&rig->peer, link->path + other, other_lun);
+	volume_set_route(&rig->volume, 0, link, other_lun, 0);
+	run(rig, BLOCK_FLUSH, 0);
+	static const uint8_t unlisted_lun[8] = {0, 3};
+	peer_deferred_error(&rig->peer, link->path, unlisted_lun);
+	volume_set_route(&rig->volume, 0, link, unlisted_lun, 0);
+	run(rig, BLOCK_FLUSH, EIO);
+	run(rig, BLOCK_FLUSH, 0);
+	volume_rig_destroy(rig);
+}
+
 static void answer_busy(struct volume_rig *rig, unsigned times)
 {
 	for (; times--; loop_advance(rig->reactor, SECOND)) {
@@ -279,6 +297,7 @@ int main(void)
 		cmocka_unit_test(a_fua_write_that_meets_a_cache_turned_on_is_durable),
 		cmocka_unit_test(a_deferred_error_fails_the_next_flushes_and_not_its_carrier),
 		cmocka_unit_test(a_deferred_error_finds_its_volume_whoever_hears_of_it),
+		cmocka_unit_test(a_deferred_error_counts_also_when_the_list_of_luns_is_full),
 		cmocka_unit_test(busy_answers_count_neither_as_deferred_errors_nor_as_refusals),
 		cmocka_unit_test(a_write_goes_again_if_its_own_flush_meets_a_deferred_error),
 		cmocka_unit_test(a_journal_replays_after_a_deferred_error_but_not_for_ever),
