@@ -13,6 +13,7 @@ use tokio::sync::OnceCell;
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::{error, info, warn};
 
+use crate::state::is_full;
 use crate::text::escape_path;
 
 const BACKLOG: u32 = 1024;
@@ -55,18 +56,11 @@ fn listen(path: &Path) -> io::Result<UnixListener> {
     socket.listen(BACKLOG)
 }
 
-fn is_disk_full(cause: &io::Error) -> bool {
-    matches!(
-        cause.kind(),
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-    )
-}
-
 impl PrivateListener {
     /// A full disk is no failure, since the rest of the daemon can do without this socket.
     pub fn bind(path: &Path) -> io::Result<Self> {
         let listener = match listen(path) {
-            Err(cause) if is_disk_full(&cause) => {
+            Err(cause) if is_full(&cause) => {
                 error!(
                     "cannot listen at {} until its disk has room: {cause}",
                     escape_path(path)
@@ -86,7 +80,7 @@ impl PrivateListener {
             loop {
                 tokio::time::sleep(PAUSE_AFTER_ERROR).await;
                 match listen(&self.path) {
-                    Err(cause) if is_disk_full(&cause) => {}
+                    Err(cause) if is_full(&cause) => {}
                     outcome => {
                         break outcome
                             .inspect(|_| info!("listening at {}", escape_path(&self.path)));

@@ -57,7 +57,7 @@ impl StateError {
     }
 }
 
-fn is_full(cause: &io::Error) -> bool {
+pub(crate) fn is_full(cause: &io::Error) -> bool {
     matches!(
         cause.kind(),
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded
