@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use super::probe::{Disk, Prober, list_luns};
+use super::probe::{Disk, Prober, disks_among, list_luns};
 use super::transport::{Caller, Login};
 use super::{Failure, iscsi};
 use crate::config::{Chap, MAX_PATHS, Portal, SessionOptions, TargetName};
-use crate::engine::{Link, Peer};
-use crate::proto::scsi::{LunId, LunList};
+use crate::engine::Peer;
 use crate::proto::target_address::TargetAddress;
 
 /// Each costs a session and an arena, so a portal cannot be allowed to name any number.
@@ -101,22 +100,6 @@ pub async fn find_targets(
         target.portals.push(portal.clone());
     }
     Ok(Found { targets, warnings })
-}
-
-/// Those of the LUNs that are disks, and not controllers, tapes or placeholders.
-pub(super) async fn disks_among(
-    link: &Link,
-    list: Option<&LunList>,
-) -> Result<Vec<(u16, LunId)>, Failure> {
-    let mut disks = Vec::new();
-    for &(number, lun) in list.map_or(&[(0, LunId::ZERO)][..], |list| &list.luns) {
-        match Prober::new(link, lun).inquiry().await {
-            Ok(inquiry) if inquiry.is_present() && inquiry.is_disk() => disks.push((number, lun)),
-            Err(failure) if failure.transient => return Err(failure),
-            _ => {}
-        }
-    }
-    Ok(disks)
 }
 
 /// Logs in, looks at every disk, and logs out.

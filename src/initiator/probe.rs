@@ -274,3 +274,19 @@ pub fn find_lun(list: Option<&LunList>, number: u16) -> Result<LunId, Failure> {
         ))
     })
 }
+
+/// Those of the LUNs that are disks, and not controllers, tapes or placeholders.
+pub async fn disks_among(
+    link: &Link,
+    list: Option<&LunList>,
+) -> Result<Vec<(u16, LunId)>, Failure> {
+    let mut disks = Vec::new();
+    for &(number, lun) in list.map_or(&[(0, LunId::ZERO)][..], |list| &list.luns) {
+        match Prober::new(link, lun).inquiry().await {
+            Ok(inquiry) if inquiry.is_present() && inquiry.is_disk() => disks.push((number, lun)),
+            Err(failure) if failure.transient => return Err(failure),
+            _ => {}
+        }
+    }
+    Ok(disks)
+}

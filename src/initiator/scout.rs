@@ -10,9 +10,9 @@ use tracing::warn;
 
 use super::Failure;
 use super::backoff::Backoff;
-use super::discovery::{FoundTarget, disks_among, find_targets};
+use super::discovery::{FoundTarget, find_targets};
 use super::naming::UniqueIdentity;
-use super::probe::Prober;
+use super::probe::{Prober, disks_among};
 use super::session::{Session, Up};
 use super::transport::Caller;
 use crate::config::Discover;

@@ -1,0 +1,99 @@
+//! Takes a new connection through its login, and follows redirects.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use crate::config::{Portal, SessionOptions};
+use crate::engine::{IscsiConnection, Peer};
+use crate::initiator::{Caller, Failure, dial};
+use crate::proto::login::initiator::{InitiatorLogin, Session, Settings, Step};
+use crate::proto::pdu::Pdu;
+
+/// For each answer. A target that ends an old session first may take this long.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
+const MAX_REDIRECTS: usize = 8;
+
+async fn receive(connection: &IscsiConnection) -> Result<Pdu, Failure> {
+    Ok(Pdu::from_bytes(connection.receive().await?.bytes())?)
+}
+
+pub async fn exchange(connection: &IscsiConnection, request: Option<&Pdu>) -> Result<Pdu, Failure> {
+    let answer = async {
+        if let Some(request) = request {
+            // If this fails, so does the receive, unless the target had a last word.
+            let _ = connection.send(&request.to_bytes()).await;
+        }
+        receive(connection).await
+    };
+    timeout(ANSWER_PATIENCE, answer).await.unwrap_or_else(|_| {
+        Err(Failure::transient(
+            "the portal does not answer; check that it speaks this transport",
+        ))
+    })
+}
+
+pub struct Opened {
+    pub connection: IscsiConnection,
+    pub session: Session,
+    pub address: SocketAddr,
+    pub moved_to: Option<Portal>,
+}
+
+/// Logs in, and follows redirects.
+pub async fn open(
+    caller: &Caller,
+    peer: Option<&Peer>,
+    portal: &Portal,
+    options: &SessionOptions,
+    settings: &Settings,
+) -> Result<Opened, Failure> {
+    settings.check()?;
+    let reactor = &caller.engine.place();
+    let negotiate = |dialled: dial::Dialled| async move {
+        let args = dialled.connect_args(options);
+        let connection = IscsiConnection::connect(reactor, peer, &args, dialled.socket).await?;
+        let (mut login, mut request) = InitiatorLogin::start(settings.clone());
+        loop {
+            match login.handle_response(&exchange(&connection, Some(&request)).await?)? {
+                Step::Send(next) => request = next,
+                last => return Ok((connection, dialled.address, last)),
+            }
+        }
+    };
+
+    let (mut current, mut moved_to, mut moved_for_good) = (portal.clone(), None, true);
+    for _ in 0..=MAX_REDIRECTS {
+        let (connection, address, last) =
+            dial::each_address(&caller.engine, &current, options.crc, negotiate)
+                .await
+                .map_err(|mut failure| {
+                    if current != *portal {
+                        failure.message = format!("redirected to {current}: {failure}");
+                    }
+                    failure
+                })?;
+        match last {
+            Step::Redirect { temporary, address } => {
+                (current.host, current.port) = (address.host, address.port);
+                moved_for_good &= !temporary;
+                if moved_for_good {
+                    moved_to = Some(current.clone());
+                }
+            }
+            Step::Done(session) => {
+                return Ok(Opened {
+                    connection,
+                    session,
+                    address,
+                    moved_to,
+                });
+            }
+            Step::Send(_) => unreachable!("the negotiation sends these itself"),
+        }
+    }
+    Err(Failure::lasting(format_args!(
+        "the login was redirected more than {MAX_REDIRECTS} times; check the targets for a loop"
+    )))
+}
