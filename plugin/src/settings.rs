@@ -146,7 +146,7 @@ impl Parameters {
         Ok(Settings {
             identity: host_identity(None, self.initiator_name.as_deref())?,
             export: Export {
-                name: format!("{}/{}", first.target, first.lun),
+                name: format!("{}/{}", first.target.lower_case(), first.lun),
                 paths: self.paths,
                 identity: None,
                 attach: false,

@@ -95,6 +95,15 @@ struct Context {
     powering_off: watch::Sender<Option<Instant>>,
 }
 
+impl Context {
+    fn export_of(&self, name: &str, device: &Condition) -> Option<initiator::Export> {
+        match &device.identity {
+            Some(identity) => self.initiator.export_of_device(name, identity),
+            None => self.initiator.export(name),
+        }
+    }
+}
+
 /// Changes are to be made one at a time. A clone can read the conditions meanwhile.
 #[derive(Clone)]
 pub struct Service {
@@ -166,6 +175,7 @@ impl Service {
     fn keep(&self, name: &str, attached: Option<(Node, Label)>) -> Attachment {
         let (condition, watched) = watch::channel(Condition {
             node: attached.as_ref().map(|(node, _)| *node),
+            identity: attached.as_ref().map(|(_, label)| label.identity.clone()),
             ..Default::default()
         });
         let (sender, dismissals) = mpsc::channel(1);
@@ -194,6 +204,27 @@ impl Service {
             .collect()
     }
 
+    /// The export of the device that has this name.
+    pub fn export_of(&self, name: &str) -> Option<initiator::Export> {
+        let device = self.get(name)?.condition.borrow().clone();
+        self.context.export_of(name, &device)
+    }
+
+    /// An export can have several names, but is to have one device.
+    fn device_name(&self, name: &str) -> String {
+        let export = self
+            .context
+            .initiator
+            .export(name)
+            .filter(|_| self.get(name).is_none());
+        let is_its = |device: &String| {
+            let both = export.as_ref().zip(self.export_of(device));
+            both.is_some_and(|(export, other)| export.is(&other))
+        };
+        let found = self.conditions().into_keys().find(is_its);
+        found.unwrap_or_else(|| name.to_owned())
+    }
+
     fn unknown(&self, name: &str) -> String {
         let exports = self.context.initiator.exports();
         let remedy = near_miss(name, exports.iter().map(|(name, _)| &**name)).map_or_else(
@@ -210,6 +241,15 @@ impl Service {
             .initiator
             .export(name)
             .ok_or_else(|| self.unknown(name))?;
+        let name = &self.device_name(name);
+        if self
+            .export_of(name)
+            .is_some_and(|served| !served.is(&export))
+        {
+            return Err(format!(
+                "cannot attach {name}: a device of that name serves a target that spells it otherwise; detach that first"
+            ));
+        }
         let known = self.get(name);
         let attachment = known.clone().unwrap_or_else(|| self.keep(name, None));
         let Err(mut problem) = attachment
@@ -233,6 +273,7 @@ impl Service {
     }
 
     pub async fn detach(&self, name: &str) -> Result<(), String> {
+        let name = &self.device_name(name);
         let Some(condition) = self.conditions().remove(name) else {
             return Err(match self.context.initiator.export(name) {
                 Some(_) => format!("{name} is not attached"),
@@ -265,7 +306,7 @@ impl Service {
     pub async fn prepare(&self, config: &Config) -> Result<Plan, String> {
         let mut ending = Vec::new();
         for (name, condition) in self.conditions() {
-            let Some(export) = self.context.initiator.export(&name) else {
+            let Some(export) = self.export_of(&name) else {
                 continue;
             };
             let old = export.view.borrow().config.clone();

@@ -7,7 +7,7 @@ use clap::Args;
 use super::control::Socket;
 use super::table::Table;
 use super::tool::Outcome;
-use crate::control::status::{Address, Export, State, Status, Target};
+use crate::control::status::{Address, Discovery, Export, State, Status, Target};
 use crate::control::{Request, client};
 use crate::text::{count, format_size};
 
@@ -44,7 +44,7 @@ fn part(table: &mut Table, kind: &str, state: State, what: &str, error: &Option<
     }
 }
 
-fn addresses(table: &mut Table, kind: &str, all: &[Address]) {
+fn addresses<'a>(table: &mut Table, kind: &str, all: impl IntoIterator<Item = &'a Address>) {
     for each in all {
         part(table, kind, each.state, &each.url, &each.last_error);
     }
@@ -76,6 +76,18 @@ fn export_table(exports: &[Export]) -> Table {
                 &device.last_error,
             );
         }
+    }
+    table
+}
+
+/// A target that works has its exports to show for it.
+fn discovery_table(sections: &[Discovery]) -> Table {
+    let mut table = Table::default();
+    table.note("DISCOVERY");
+    for section in sections {
+        addresses(&mut table, "portal", [&section.portal]);
+        let unusable = section.targets.iter().filter(|each| !each.state.is_good());
+        addresses(&mut table, "target", unusable);
     }
     table
 }
@@ -126,12 +138,12 @@ fn target_table(targets: &[Target]) -> Table {
 }
 
 fn write_tables(out: &mut impl Write, status: &Status) -> io::Result<()> {
-    let mut discovery = Table::default();
-    discovery.note("DISCOVERY");
-    addresses(&mut discovery, "portal", &status.discovery);
     let tables = [
         (status.exports.is_empty(), export_table(&status.exports)),
-        (status.discovery.is_empty(), discovery),
+        (
+            status.discovery.is_empty(),
+            discovery_table(&status.discovery),
+        ),
         (status.targets.is_empty(), target_table(&status.targets)),
     ];
     for (_, table) in tables.iter().filter(|(is_empty, _)| !is_empty) {

@@ -92,7 +92,7 @@ pub struct LoginFlags {
     pub target_secret_file: Option<PathBuf>,
 }
 
-fn credential(user: &Option<String>, file: &Option<PathBuf>) -> Outcome<Option<Credential>> {
+pub fn credential(user: &Option<String>, file: &Option<PathBuf>) -> Outcome<Option<Credential>> {
     let Some((user, file)) = user.clone().zip(file.as_deref()) else {
         return Ok(None);
     };

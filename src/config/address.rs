@@ -1,16 +1,13 @@
-//! Addresses as users type them: portals, LUNs, NBD listeners and SRP identifiers.
+//! Addresses as users type them: portals, LUNs and NBD listeners.
 
 use std::fmt;
-use std::hash::{Hash, Hasher};
-use std::net::{IpAddr, Ipv6Addr};
-use std::ops::Deref;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::Invalid;
-use crate::proto::login::MAX_NAME_LENGTH;
+use super::{Invalid, TargetName, pasted};
 use crate::proto::target_address::{is_host, is_host_byte};
-use crate::text::{escape_path, has_secret, is_unprintable, near_miss, quote};
+use crate::text::{escape_path, has_secret, near_miss, quote};
 
 /// The highest LUN number that single-level addressing can express.
 pub const MAX_LUN: u16 = 16383;
@@ -81,6 +78,7 @@ impl FromStr for Transport {
             .find(|each| each.scheme().eq_ignore_ascii_case(scheme));
         known.ok_or_else(|| {
             let remedy = match near_miss(scheme, Self::ALL.map(Self::scheme)) {
+                _ if scheme.eq_ignore_ascii_case("tcp") => "iSCSI on TCP is iscsi://".into(),
                 Some(near) => format!("did you mean {near}://?"),
                 None => "use iser://, iser+tcp://, iscsi://, srp:// or srp+tcp://".into(),
             };
@@ -105,9 +103,27 @@ impl Portal {
         self.host.parse().ok()
     }
 
-    /// Parses `PORTAL[/TARGET]`. SRP has no discovery, so there the target is required.
+    /// What is missing, if the host is a link-local address that names no interface.
+    pub fn why_unscoped(&self) -> Option<Invalid> {
+        let ip = self
+            .host
+            .parse()
+            .ok()
+            .filter(Ipv6Addr::is_unicast_link_local)?;
+        Some(Invalid::new(
+            format!("{ip} is link-local, so it needs a zone"),
+            format!("add the name of this host's interface, as in [{ip}%eth0]"),
+        ))
+    }
+
+    /// Parses `PORTAL[/TARGET]`, where a LUN's address stands for its target. SRP has no discovery,
+    /// so there the target is required.
     pub fn parse_with_target(text: &str) -> Result<(Self, Option<TargetName>), Invalid> {
         let (portal, path) = split_url(text)?;
+        let path = match path.rsplit_once('/') {
+            Some((target, lun)) if parse_lun(lun).is_ok() => target,
+            _ => path,
+        };
         let target = if path.is_empty() && !portal.transport.is_srp() {
             None
         } else {
@@ -138,85 +154,6 @@ impl FromStr for Portal {
     }
 }
 
-/// The name of a remote target: an iSCSI name, or an SRP target port ID as 32 hex digits.
-///
-/// It compares, prints and dereferences in lower case, as the standard has it. Some targets
-/// compare names byte for byte, so the spelling that was given is kept for the login.
-#[derive(Clone, Debug)]
-pub struct TargetName {
-    canonical: String,
-    spelled: String,
-}
-
-impl TargetName {
-    pub fn parse(transport: Transport, text: &str) -> Result<Self, Invalid> {
-        if transport.is_srp() {
-            let guid_twice = parse_hex_id::<8>(text).map(|guid| hex::encode(guid).repeat(2));
-            let port_id = guid_twice.or_else(|| parse_hex_id::<16>(text).map(hex::encode));
-            let canonical = port_id.ok_or_else(|| {
-                Invalid::new(
-                    format!("{} is not an SRP target", quote(text)),
-                    "after the host, give the target's GUID (16 hex digits) or its port ID (32)",
-                )
-            })?;
-            let spelled = match canonical.split_at(16) {
-                (extension, guid) if extension == guid => guid.to_owned(),
-                _ => canonical.clone(),
-            };
-            return Ok(Self { canonical, spelled });
-        }
-        // Targets in the field carry names that the standard forbids, so any word will do.
-        check_name_shape(text)?;
-        Ok(Self {
-            canonical: text.to_lowercase(),
-            spelled: text.to_owned(),
-        })
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.canonical
-    }
-
-    /// The name as it was given. Log in with this first, and with [`Self::as_str`] if that
-    /// differs and the target was not found.
-    pub fn spelled(&self) -> &str {
-        &self.spelled
-    }
-
-    /// The target port ID, for a name that was parsed for SRP.
-    pub fn srp_port_id(&self) -> Option<[u8; 16]> {
-        parse_hex_id(&self.canonical)
-    }
-}
-
-impl Deref for TargetName {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.canonical
-    }
-}
-
-impl PartialEq for TargetName {
-    fn eq(&self, other: &Self) -> bool {
-        self.canonical == other.canonical
-    }
-}
-
-impl Eq for TargetName {}
-
-impl Hash for TargetName {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.canonical.hash(state);
-    }
-}
-
-impl fmt::Display for TargetName {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.canonical)
-    }
-}
-
 /// `PORTAL/TARGET/LUN`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LunAddress {
@@ -229,7 +166,7 @@ pub struct LunAddress {
 impl fmt::Display for LunAddress {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/", self.portal)?;
-        for character in self.target.spelled().chars() {
+        for character in self.target.in_address().chars() {
             match character {
                 '%' | '/' | '?' | '@' => write!(formatter, "%{:02X}", u32::from(character))?,
                 _ => write!(formatter, "{character}")?,
@@ -256,22 +193,23 @@ impl FromStr for LunAddress {
             ));
         };
         let target = TargetName::parse(portal.transport, &percent_decode(target)?)?;
-        let lun = lun
-            .parse()
-            .ok()
-            .filter(|&lun| lun <= MAX_LUN)
-            .ok_or_else(|| {
-                Invalid::new(
-                    format!("{} is not a LUN number", quote(lun)),
-                    format!("end the address with a number from 0 to {MAX_LUN}"),
-                )
-            })?;
+        let lun = parse_lun(lun)?;
         Ok(Self {
             portal,
             target,
             lun,
         })
     }
+}
+
+fn parse_lun(text: &str) -> Result<u16, Invalid> {
+    let lun = text.parse().ok().filter(|&lun| lun <= MAX_LUN);
+    lun.ok_or_else(|| {
+        Invalid::new(
+            format!("{} is not a LUN number", quote(text)),
+            format!("end the address with a number from 0 to {MAX_LUN}"),
+        )
+    })
 }
 
 /// `HOST:PORT` of a TCP listener. The host is in the form of [`Portal::host`].
@@ -284,15 +222,13 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn parse(text: &str, default_port: u16) -> Result<Self, Invalid> {
         refuse_credentials(text)?;
+        pasted::refuse_prefix_length(text)?;
+        let text = &*pasted::without_group_tag(text, default_port)?;
         let (host, port) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+            Some((host, port)) if host.parse::<Ipv4Addr>().is_ok() => (host.to_owned(), port),
             Some((host, port)) => (parse_ipv6(host)?, port),
-            None if text.matches(':').count() > 1 && text.parse::<Ipv6Addr>().is_ok() => {
-                return Err(Invalid::new(
-                    "an IPv6 address needs brackets",
-                    format!("write [{text}], with any port after them"),
-                ));
-            }
             None => {
+                pasted::refuse_bare_ipv6(text)?;
                 let (host, port) = text.split_at(text.find(':').unwrap_or(text.len()));
                 (parse_host(host)?, port)
             }
@@ -340,58 +276,6 @@ impl fmt::Display for NbdListen {
     }
 }
 
-/// Checks an iSCSI name that is ours to use or to admit, and returns it in lower case.
-pub fn parse_iscsi_name(text: &str) -> Result<String, Invalid> {
-    let name = text.to_lowercase();
-    check_name_shape(&name)?;
-    match name.split_once('.') {
-        Some(("iqn" | "eui" | "naa", rest))
-            if !rest.is_empty() && !rest.contains(['/', '*', ',']) =>
-        {
-            Ok(name)
-        }
-        _ => Err(Invalid::new(
-            format!("{} is not an iSCSI name", quote(text)),
-            "write one such as \"iqn.2026-01.com.example:store\", without '/', '*' or ','",
-        )),
-    }
-}
-
-/// Exactly `N` bytes in hex, with or without `0x` and with or without colons.
-pub fn parse_hex_id<const N: usize>(text: &str) -> Option<[u8; N]> {
-    let digits = text
-        .strip_prefix("0x")
-        .or(text.strip_prefix("0X"))
-        .unwrap_or(text);
-    let mut id = [0; N];
-    hex::decode_to_slice(digits.replace(':', ""), &mut id).ok()?;
-    Some(id)
-}
-
-/// An SRP GUID or port ID as the config and Linux's configfs spell it.
-pub fn format_hex_id(id: &[u8]) -> String {
-    format!("0x{}", hex::encode(id))
-}
-
-fn check_name_shape(name: &str) -> Result<(), Invalid> {
-    let problem = if name.is_empty() {
-        "is empty".into()
-    } else if name.len() > MAX_NAME_LENGTH {
-        format!("is longer than {MAX_NAME_LENGTH} bytes")
-    } else if name
-        .chars()
-        .any(|each| each.is_whitespace() || is_unprintable(each))
-    {
-        "holds a space or an invisible character".into()
-    } else {
-        return Ok(());
-    };
-    Err(Invalid::new(
-        format!("the name {} {problem}", quote(name)),
-        "an iSCSI name looks like \"iqn.2026-01.com.example:store\"",
-    ))
-}
-
 /// libiscsi takes secrets before the host and after a question mark. This check comes before any
 /// other, because the other errors repeat parts of the address.
 fn refuse_credentials(text: &str) -> Result<(), Invalid> {
@@ -415,14 +299,13 @@ pub fn refuse_url_with_secret(text: &str) -> Result<(), Invalid> {
 /// The portal, and what follows it without the slashes around.
 fn split_url(text: &str) -> Result<(Portal, &str), Invalid> {
     refuse_credentials(text)?;
-    let (scheme, rest) = text.trim().split_once("://").ok_or_else(|| {
-        Invalid::new(
-            "the address names no transport",
-            "begin it with iser://, iser+tcp://, iscsi://, srp:// or srp+tcp://",
-        )
-    })?;
+    let text = text.trim();
+    let (scheme, rest) = (text.split_once("://")).ok_or_else(|| pasted::explain_no_url(text))?;
     let transport: Transport = scheme.parse()?;
-    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+    pasted::refuse_prefix_length(rest)?;
+    let (authority, path) = pasted::split_node(rest)
+        .or(rest.split_once('/'))
+        .unwrap_or((rest, ""));
     let Endpoint { host, port } = Endpoint::parse(authority, transport.default_port())?;
     Ok((
         Portal {
@@ -434,7 +317,7 @@ fn split_url(text: &str) -> Result<(Portal, &str), Invalid> {
     ))
 }
 
-fn parse_ipv6(text: &str) -> Result<String, Invalid> {
+pub(super) fn parse_ipv6(text: &str) -> Result<String, Invalid> {
     let (address, zone) = text.split_at(text.find('%').unwrap_or(text.len()));
     let plain_zone = zone.len() != 1 && zone.bytes().skip(1).all(is_host_byte);
     match address.parse::<Ipv6Addr>() {

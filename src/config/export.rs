@@ -1,5 +1,6 @@
 //! `[[export]]` and `[[discover]]`: remote LUNs served over NBD.
 
+use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -148,14 +149,15 @@ impl Default for SessionOptions {
 pub(super) fn read_exports(root: &mut Table) -> Vec<Export> {
     let mut names = Unique::default();
     let mut addresses = Unique::default();
-    root.sections("export", "export", |table| {
+    let mut spellings = Spellings::new();
+    let mut exports = root.sections("export", "export", |table| {
         let name = table.require("name", "\"data\"").and_then(|value| {
             let name = value.check(check_name(value.string()?))?;
             let what = format_args!("the export name {}", quote(name));
             names.claim(name, value.place, what, "give each export its own");
             Some(name.to_owned())
         });
-        let paths = read_paths(table, &mut addresses);
+        let paths = read_paths(table, &mut addresses, &mut spellings);
         let identity = table
             .get("identity")
             .and_then(|value| value.parse(check_identity));
@@ -169,7 +171,21 @@ pub(super) fn read_exports(root: &mut Table) -> Vec<Export> {
             attach,
             options,
         })
-    })
+    });
+    note_certain_spellings(&mut exports);
+    exports
+}
+
+/// A config that names one LUN number under two spellings of a target's name means two targets.
+fn note_certain_spellings(exports: &mut [Export]) {
+    let folded = |path: &LunAddress| (path.portal.clone(), path.target.lower_case());
+    let paths = || exports.iter().flat_map(|export| &export.paths);
+    let mut seen = HashSet::new();
+    let repeated = paths().filter(|path| !seen.insert((folded(path), path.lun)));
+    let repeated: HashSet<_> = repeated.map(folded).collect();
+    for path in exports.iter_mut().flat_map(|export| &mut export.paths) {
+        path.target.is_certain = repeated.contains(&folded(path));
+    }
 }
 
 pub(super) fn read_discovers(root: &mut Table) -> Vec<Discover> {
@@ -229,9 +245,13 @@ fn check_identity(identity: &str) -> Result<String, Invalid> {
     Ok(identity.to_owned())
 }
 
+/// Each address so far, by its form in lower case.
+type Spellings = HashMap<String, LunAddress>;
+
 fn read_paths<'a>(
     table: &mut Table<'a>,
     addresses: &mut Unique<'a, LunAddress>,
+    spellings: &mut Spellings,
 ) -> Vec<LunAddress> {
     let Some(list) = table.require("paths", "[\"iser://HOST/IQN/LUN\"]") else {
         return Vec::new();
@@ -247,6 +267,13 @@ fn read_paths<'a>(
         let address: LunAddress = item.parse(str::parse)?;
         let remedy = "list each address once; any number of NBD clients can share one export";
         addresses.claim(address.clone(), item.place, &address, remedy);
+        let earlier = spellings.insert(address.to_string().to_lowercase(), address.clone());
+        if let Some(earlier) = earlier.filter(|earlier| *earlier != address) {
+            item.place.warn(
+                format!("this address differs from {earlier} in nothing but case"),
+                "keep only one, unless the server has a target under each spelling",
+            );
+        }
         Some(address)
     };
     items.into_iter().filter_map(read).collect()

@@ -4,10 +4,13 @@
 //! files read are the config and its secret files, and nothing is created.
 
 mod address;
+mod advertise;
 mod credentials;
 mod daemon;
 mod error;
 mod export;
+mod names;
+mod pasted;
 mod ports;
 mod reader;
 mod remedy;
@@ -24,9 +27,9 @@ use std::time::Duration;
 use zeroize::Zeroizing;
 
 pub use self::address::{
-    Endpoint, LunAddress, MAX_LUN, NbdListen, Portal, TargetName, Transport, format_hex_id,
-    parse_hex_id, parse_iscsi_name, refuse_url_with_secret,
+    Endpoint, LunAddress, MAX_LUN, NbdListen, Portal, Transport, refuse_url_with_secret,
 };
+pub use self::advertise::Advertised;
 pub use self::credentials::{MAX_SECRET_LENGTH, is_chap_name, read_secret_file};
 pub use self::daemon::{
     Engine, Initiator, Log, LogFormat, Metrics, Nbd, default_control_socket, default_state_dir,
@@ -35,6 +38,7 @@ pub use self::error::{ConfigError, Diagnostic, Invalid};
 pub use self::export::{
     Balance, Discover, Durability, Export, ExportOptions, Hold, Keys, MAX_PATHS, SessionOptions,
 };
+pub use self::names::{TargetName, format_hex_id, parse_hex_id, parse_iscsi_name};
 use self::ports::Ports;
 use self::reader::Reader;
 pub use self::target::{Allow, Caller, Lun, Target};

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
+use super::advertise::{self, Advertised};
+use super::names::parse_own_target_name;
 use super::ports::Ports;
 use super::reader::{Table, Unique, Value};
 use super::{
@@ -20,9 +22,13 @@ const MAX_LUN_SIZE: u64 = i64::MAX.unsigned_abs();
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
-    /// In lower case.
+    /// In lower case, since logins may spell it in any way.
     pub name: String,
+    /// The name as it was typed, which discovery lists.
+    pub spelling: String,
     pub listen: Vec<Portal>,
+    /// If there are any, discovery lists these addresses instead of those in `listen`.
+    pub advertise: Vec<Advertised>,
     pub allow: Vec<Allow>,
     /// The default for `allow`. Logins use [`Allow::chap`], which has it filled in.
     pub chap: Option<Chap>,
@@ -150,17 +156,24 @@ fn read_target<'a>(
     ports: &mut Ports<'a>,
     taken: &mut Taken<'a>,
 ) -> Option<Target> {
-    let name = table
+    let spelling = table
         .require("name", "\"iqn.2026-01.com.example:store\"")
         .and_then(|value| {
-            let name = value.parse(parse_iscsi_name)?;
+            let name = value.parse(parse_own_target_name)?;
             let what = format_args!("the target name {}", quote(&name));
             taken
                 .names
-                .claim(name.clone(), value.place, what, "give each target its own")
+                .claim(
+                    name.to_lowercase(),
+                    value.place,
+                    what,
+                    "give each target its own",
+                )
                 .then_some(name)
         });
+    let name = spelling.as_deref().map(str::to_lowercase);
     let listen = read_listen(table, ports);
+    let advertise = advertise::read(table, listen.iter().map(|(portal, _)| portal));
     let chap = credentials::read(table, "chap");
     let discovery_chap = credentials::read(table, "discovery_chap");
     let crc = table.flag("crc", true);
@@ -193,7 +206,9 @@ fn read_target<'a>(
     let listen = listen.into_iter().map(|(portal, _)| portal).collect();
     Some(Target {
         name: name?,
+        spelling: spelling?,
         listen,
+        advertise,
         allow,
         chap,
         discovery_chap,
@@ -213,6 +228,9 @@ fn read_listen<'a>(table: &mut Table<'a>, ports: &mut Ports<'a>) -> Vec<(Portal,
         let portal: Portal = item.parse(str::parse)?;
         seen.claim(portal.clone(), item.place, &portal, "list it once");
         ports.claim_portal(&portal, item.place);
+        if let Some(unscoped) = portal.why_unscoped() {
+            item.place.warn(unscoped.problem, unscoped.remedy);
+        }
         Some((portal, item))
     };
     list.some_items("add a portal such as \"iser://0.0.0.0\"")
@@ -311,7 +329,7 @@ fn parse_caller(text: &str) -> Result<Caller, Invalid> {
     if let Some(port_id) = parse_hex_id(text) {
         return Ok(Caller::SrpPort(port_id));
     }
-    parse_iscsi_name(text).map(Caller::Name).map_err(|error| {
+    parse_iscsi_name(text).map(|name| Caller::Name(name.to_lowercase())).map_err(|error| {
         Invalid::new(error.problem, "write an initiator's whole name (\"iqn. ...\"), an SRP port ID (32 hex digits) or \"*\"")
     })
 }

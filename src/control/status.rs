@@ -45,7 +45,7 @@ pub struct Status {
     /// Nothing is down.
     pub healthy: bool,
     pub exports: Vec<Export>,
-    pub discovery: Vec<Address>,
+    pub discovery: Vec<Discovery>,
     pub targets: Vec<Target>,
 }
 
@@ -70,7 +70,16 @@ pub struct Device {
     pub last_error: Option<String>,
 }
 
-/// A path or a portal.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Discovery {
+    #[serde(flatten)]
+    pub portal: Address,
+    /// Those that the portal lists. An earlier release's daemon sends none.
+    #[serde(default)]
+    pub targets: Vec<Address>,
+}
+
+/// A path, a portal or a discovered target.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {
     pub url: String,
@@ -107,7 +116,7 @@ pub struct Initiator {
 }
 
 impl Status {
-    pub fn new(exports: Vec<Export>, discovery: Vec<Address>, targets: Vec<Target>) -> Self {
+    pub fn new(exports: Vec<Export>, discovery: Vec<Discovery>, targets: Vec<Target>) -> Self {
         let mut status = Self {
             version: env!("CARGO_PKG_VERSION").into(),
             healthy: false,
@@ -121,7 +130,11 @@ impl Status {
 
     /// How many things are down.
     pub fn faults(&self) -> usize {
-        let mut states = Vec::from_iter(self.discovery.iter().map(|portal| portal.state));
+        let mut states = Vec::new();
+        for discovery in &self.discovery {
+            states.push(discovery.portal.state);
+            states.extend(discovery.targets.iter().map(|target| target.state));
+        }
         for export in &self.exports {
             states.push(export.state);
             states.extend(export.device.iter().map(|device| device.state));

@@ -70,11 +70,7 @@ impl Daemon {
         }
         let engine = Engine::start(&config.engine).map_err(Error::Engine)?;
         let owner = format!("{:016x}", identity.isid_seed);
-        let caller = Caller {
-            engine: engine.clone(),
-            identity,
-            is_tool: false,
-        };
+        let caller = Caller::new(engine.clone(), identity);
         let initiator = initiator::Service::with_state(caller, config.initiator.buffer, &state)?;
         let mut daemon = Self {
             nbd: export::Server::new(initiator.clone()),

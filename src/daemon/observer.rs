@@ -11,7 +11,7 @@ use crate::control::server::Readings;
 use crate::control::status::{self, Address, State, Status};
 use crate::control::traffic::{self, Traffic};
 use crate::engine::sys;
-use crate::initiator::{self, ExportState, PathState, PathView, Progress, View};
+use crate::initiator::{self, Discovery, ExportState, PathState, PathView, View};
 use crate::target::{LunStatus, TargetStatus};
 use crate::text::escape_path;
 
@@ -97,9 +97,9 @@ fn export_status(view: &View, clients: u64) -> status::Export {
     }
 }
 
-fn missing_export(name: String, condition: Condition) -> status::Export {
+fn missing_export(name: String, device: Option<status::Device>) -> status::Export {
     status::Export {
-        device: Some(device_status(&name, condition)),
+        device,
         name,
         state: State::Missing,
         size: None,
@@ -111,14 +111,28 @@ fn missing_export(name: String, condition: Condition) -> status::Export {
     }
 }
 
-fn discovery_status((portal, progress): (impl ToString, Progress)) -> Address {
+fn attempt_status(url: String, works: bool, last_error: Option<String>) -> Address {
     Address {
-        url: portal.to_string(),
-        state: match progress.last_error {
-            None if !progress.works => State::Starting,
-            _ => State::up_if(progress.works),
+        url,
+        state: match last_error {
+            None if !works => State::Starting,
+            _ => State::up_if(works),
         },
-        last_error: progress.last_error,
+        last_error,
+    }
+}
+
+fn discovery_status(discovery: Discovery) -> status::Discovery {
+    let (portal, progress) = (discovery.portal.to_string(), discovery.progress);
+    let named = discovery.targets.into_iter().map(|target| {
+        let url = format!("{}/{}", target.portal, target.name);
+        attempt_status(url, target.works, target.last_error)
+    });
+    let misnamed = progress.misnamed.into_iter();
+    let misnamed = misnamed.map(|cause| attempt_status(format!("{portal}/"), false, Some(cause)));
+    status::Discovery {
+        targets: named.chain(misnamed).collect(),
+        portal: attempt_status(portal, progress.works, progress.last_error),
     }
 }
 
@@ -172,7 +186,7 @@ fn export_traffic((view, stats): &(View, sys::iserd_volume_stats)) -> traffic::E
 async fn path_traffic(paths: impl Iterator<Item = &PathView>) -> Vec<traffic::Path> {
     let mut places = BTreeMap::<_, Vec<_>>::new();
     for PathView { session, .. } in paths {
-        let place = (session.portal.to_string(), session.target.to_string());
+        let place = (session.portal.to_string(), session.target.lower_case());
         let sessions = places.entry(place).or_default();
         if !sessions.iter().any(|known| Arc::ptr_eq(known, session)) {
             sessions.push(session.clone());
@@ -217,22 +231,32 @@ fn target_traffic(target: TargetStatus) -> traffic::Target {
 
 impl Readings for Observer {
     async fn status(&self) -> Status {
-        let mut devices = self.devices.conditions();
-        let mut exports = Vec::new();
-        for (view, stats) in self.exports().await {
-            let name = &view.config.name;
-            exports.push(status::Export {
-                device: devices
-                    .remove(name)
-                    .map(|condition| device_status(name, condition)),
-                ..export_status(&view, stats.clients)
-            });
+        let exports = self.exports().await.into_iter();
+        let exports = exports.map(|(view, stats)| export_status(&view, stats.clients));
+        let mut exports = Vec::from_iter(exports);
+        for (name, condition) in self.devices.conditions() {
+            // A device can have been attached under any of its export's names.
+            let own = self
+                .devices
+                .export_of(&name)
+                .map(|export| export.view.borrow().config.name.clone());
+            let row = exports
+                .iter_mut()
+                .find(|row| Some(&row.name) == own.as_ref());
+            let device = Some(device_status(&name, condition));
+            match row {
+                Some(row) if row.device.is_none() => row.device = device,
+                Some(row) => {
+                    let row = row.clone();
+                    exports.push(status::Export {
+                        name,
+                        device,
+                        ..row
+                    });
+                }
+                None => exports.push(missing_export(name, device)),
+            }
         }
-        exports.extend(
-            devices
-                .into_iter()
-                .map(|(name, condition)| missing_export(name, condition)),
-        );
         let discovery = self.initiator.discovery().into_iter().map(discovery_status);
         let targets = self.targets.status().await.into_iter().map(target_status);
         Status::new(exports, discovery.collect(), targets.collect())

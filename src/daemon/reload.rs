@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use super::{Daemon, logging, process};
 use crate::config::Config;
 use crate::control::{Answer, Done};
+use crate::state::HostIdentity;
 use crate::text::escape_path;
 
 /// The config, or a secret that it names, may lie on a file system that hangs.
@@ -37,10 +38,6 @@ fn check_fixed_settings(old: &Config, new: &Config) -> Answer<()> {
         ("`cpus` under [engine]", engine.0.cpus != engine.1.cpus),
         ("`poll` under [engine]", engine.0.poll != engine.1.poll),
         (
-            "`name` under [initiator]",
-            initiator.0.name != initiator.1.name,
-        ),
-        (
             "`srp_port_id` under [initiator]",
             initiator.0.srp_port_id != initiator.1.srp_port_id,
         ),
@@ -61,25 +58,43 @@ fn check_fixed_settings(old: &Config, new: &Config) -> Answer<()> {
 }
 
 impl Daemon {
+    /// `None` if the config leaves the initiator name as it is.
+    async fn new_identity(&self, old: &Config, new: &Config) -> Answer<Option<HostIdentity>> {
+        if old.initiator.name == new.initiator.name {
+            return Ok(None);
+        }
+        let (folder, configured) = (new.state_dir.clone(), new.initiator.clone());
+        let identity = spawn_blocking(move || HostIdentity::peek(&folder, &configured)).await;
+        let identity = identity.map_err(|cause| cause.to_string())?;
+        let identity = identity.map_err(|cause| cause.to_string())?;
+        let checked = self.initiator.check_name(&identity);
+        checked.map_err(|failure| failure.message)?;
+        Ok(Some(identity))
+    }
+
     /// `running` is the config in force, and becomes the new one.
     pub(super) async fn reload(&mut self, path: &Path, running: &mut Config) -> Answer<Done> {
         let checked = async {
             let config = read(path).await?;
             check_fixed_settings(running, &config)?;
+            let identity = self.new_identity(running, &config).await?;
             let plan = self
                 .prepare(&config)
                 .await
                 .map_err(|cause| cause.to_string())?;
-            Answer::Ok((config, plan))
+            Answer::Ok((config, identity, plan))
         };
         let refused = |causes| format!("{causes}\nthe reload was refused, and nothing has changed");
-        let (config, plan) = checked.await.map_err(refused)?;
+        let (config, identity, plan) = checked.await.map_err(refused)?;
         if config.has_exports() && !running.has_exports() {
             process::guard_against_deadlock();
         }
         *running = config;
 
         logging::adjust(&running.log);
+        if let Some(identity) = identity {
+            self.initiator.set_name(identity);
+        }
         let served = self.commit(running, plan).await;
         let mut warnings = Vec::from_iter(running.warnings.iter().map(ToString::to_string));
         warnings.extend(self.devices.follow(running).await);

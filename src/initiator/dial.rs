@@ -1,5 +1,6 @@
 //! From a portal to a connection that the core can take.
 
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -41,6 +42,15 @@ async fn connect(address: SocketAddr) -> Result<OwnedFd, Failure> {
         .into())
 }
 
+async fn resolve(portal: &Portal) -> io::Result<Vec<SocketAddr>> {
+    let mut found = lookup_host((portal.host.clone(), portal.port)).await;
+    // A URL may escape the '%' before a zone (RFC 6874), but an interface's name may begin with 25 too.
+    if found.is_err() && portal.host.contains("%25") {
+        found = lookup_host((portal.host.replacen("%25", "%", 1), portal.port)).await;
+    }
+    Ok(found?.collect())
+}
+
 /// Resolves the portal's name, and tries `open` on each of its addresses until one gets through.
 pub async fn each_address<T, Opening>(
     engine: &Engine,
@@ -53,15 +63,14 @@ where
 {
     let carrier = Carrier::of(portal.transport, engine);
     let unresolved = |cause: &dyn std::fmt::Display| {
-        Failure::transient(format_args!(
-            "cannot resolve {}: {cause}; check the name",
-            portal.host
-        ))
+        Failure::transient(match portal.host.split_once('%') {
+            Some((_, zone)) => format!(
+                "cannot use the zone {zone}: {cause}; it must name an interface, as `ip link` lists them"
+            ),
+            None => format!("cannot resolve {}: {cause}; check the name", portal.host),
+        })
     };
-    let addresses: Vec<_> = lookup_host((&*portal.host, portal.port))
-        .await
-        .map_err(|error| unresolved(&error))?
-        .collect();
+    let addresses = resolve(portal).await.map_err(|error| unresolved(&error))?;
     let mut first_failure = None;
     for address in addresses {
         let attempt = async {
@@ -84,5 +93,9 @@ where
             settled => return settled,
         };
     }
-    Err(first_failure.unwrap_or_else(|| unresolved(&"it has no address")))
+    let failure = first_failure.unwrap_or_else(|| unresolved(&"it has no address"));
+    Err(match portal.why_unscoped() {
+        Some(unscoped) if failure.login.is_none() => Failure::lasting(unscoped),
+        _ => failure,
+    })
 }

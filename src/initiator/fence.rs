@@ -169,7 +169,7 @@ mod tests {
     fn login(number: u64, group: Option<u16>, is_direct: bool) -> LoginMark {
         LoginMark {
             number,
-            scope: group.map(|group| Scope::PortalGroup(Some(group))),
+            scope: group.map(|group| Scope::PortalGroup(Some(group), [1; 8])),
             is_direct,
         }
     }
@@ -188,9 +188,21 @@ mod tests {
     }
 
     #[test]
+    fn a_login_with_other_names_replaces_nothing() {
+        let lost = Lost::Link {
+            login: login(1, Some(1), true),
+            port: None,
+        };
+        assert!(!lost.is_replaced_by(LoginMark {
+            scope: Some(Scope::PortalGroup(Some(1), [2; 8])),
+            ..login(2, Some(1), true)
+        }));
+    }
+
+    #[test]
     fn only_its_own_portal_replaces_an_earlier_daemons_session() {
         let recorded = Lost::Recorded(TargetPort {
-            scope: Some("portal group 7".into()),
+            scope: Some("portal group 7, names 0101010101010101".into()),
             relative_port: None,
         });
         assert!(!recorded.is_replaced_by(login(1, Some(8), true)));

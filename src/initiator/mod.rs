@@ -5,6 +5,7 @@
 //! decides which paths the volume may use. The roster starts and stops them all.
 
 mod backoff;
+mod caller;
 mod dial;
 pub mod discovery;
 mod doubt;
@@ -22,6 +23,7 @@ mod remote;
 mod roster;
 mod scout;
 mod session;
+mod spelling;
 mod srp;
 mod transport;
 mod view;
@@ -31,19 +33,21 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tracing::error;
+use tracing::{error, info};
 
+pub use self::caller::Caller;
 pub use self::error::Failure;
 pub use self::ledger::Ledger;
 use self::naming::Names;
 pub use self::probe::Disk;
 use self::remote::Context;
 use self::roster::Roster;
-pub use self::scout::Progress;
-pub use self::transport::{Caller, Login};
+pub use self::roster::{DiscoveredTarget, Discovery, pick_evenly};
+use self::spelling::ProvenSpellings;
+pub use self::transport::Login;
 pub use self::view::{Device, Export, ExportState, PathState, PathView, View};
 use crate::config::{self, Hold};
-use crate::state::{StateDir, StateError};
+use crate::state::{HostIdentity, StateDir, StateError};
 use crate::text::escape;
 
 const LOGOUT_PATIENCE: Duration = Duration::from_secs(5);
@@ -72,7 +76,12 @@ impl Service {
     }
 
     /// A daemon's, which goes on from what earlier ones left in the state folder.
-    pub fn with_state(caller: Caller, buffer: u64, state: &StateDir) -> Result<Self, StateError> {
+    pub fn with_state(
+        mut caller: Caller,
+        buffer: u64,
+        state: &StateDir,
+    ) -> Result<Self, StateError> {
+        caller.proven = ProvenSpellings::load(state)?;
         let service = Self::new(caller, buffer, Ledger::open(state)?);
         lock(&service.roster).names = Names::load(state)?;
         Ok(service)
@@ -105,6 +114,46 @@ impl Service {
             }
         }
         Ok(())
+    }
+
+    /// Why the host cannot take this identity's initiator name now. Writes are fenced under the name
+    /// that sent them, and under another one a target may show other disks.
+    pub fn check_name(&self, new: &HostIdentity) -> Result<(), Failure> {
+        if self.context.caller.identity().initiator_name == new.initiator_name {
+            return Ok(());
+        }
+        let mut views = lock(&self.context.retiring).clone();
+        views.extend(self.exports().into_iter().map(|(_, export)| export.view));
+        let is_iscsi = |path: &config::LunAddress| !path.portal.transport.is_srp();
+        let serving = views.iter().find_map(|view| {
+            let View { config, device, .. } = &*view.borrow();
+            let has_disk = view.has_changed().is_ok() && device.is_some();
+            (has_disk && config.paths.iter().any(is_iscsi)).then(|| config.name.clone())
+        });
+        let unfenced = self
+            .context
+            .doubts
+            .matching(|doubt| doubt.record.path.parse().is_ok_and(|path| is_iscsi(&path)));
+        match serving.or(unfenced.first().map(|doubt| doubt.record.export.clone())) {
+            None => Ok(()),
+            Some(export) => Err(Failure::lasting(format_args!(
+                "`name` under [initiator] cannot change while export {export} has sessions under the \
+                 old one; remove the iSCSI and iSER exports with one reload first, or restart iserd"
+            ))),
+        }
+    }
+
+    /// Sessions that are up log in again.
+    pub fn set_name(&self, new: HostIdentity) {
+        self.context.caller.identity.send_if_modified(|own| {
+            let is_new = own.initiator_name != new.initiator_name;
+            if is_new {
+                info!("initiator name {}", new.initiator_name);
+                own.initiator_name = new.initiator_name;
+                own.prefers_lower_case = new.prefers_lower_case;
+            }
+            is_new
+        });
     }
 
     /// Serves exactly these from now on, and disturbs only what differs. Waits for nothing.
@@ -141,8 +190,14 @@ impl Service {
         roster.reconcile();
     }
 
+    /// By any of its names.
     pub fn export(&self, name: &str) -> Option<Export> {
         lock(&self.roster).export(name).cloned()
+    }
+
+    /// The export for a block device that was made under this name, for the disk of this identity.
+    pub fn export_of_device(&self, name: &str, identity: &str) -> Option<Export> {
+        lock(&self.roster).export_of_device(name, identity).cloned()
     }
 
     /// In order of their names.
@@ -160,7 +215,7 @@ impl Service {
     }
 
     /// Each `[[discover]]` section's portal.
-    pub fn discovery(&self) -> Vec<(config::Portal, Progress)> {
+    pub fn discovery(&self) -> Vec<Discovery> {
         lock(&self.roster).discovery()
     }
 

@@ -4,14 +4,10 @@
 //! joined only on an identity that is unique. A name stays with its disk, also over a restart at which
 //! only another server answers.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
-use tokio::time::sleep;
-use tracing::warn;
 
 use crate::config::Portal;
 use crate::proto::scsi::Ambiguity;
@@ -22,7 +18,6 @@ const DISCOVERY: Record = Record {
     version: 1,
 };
 const NAMES: &str = "names";
-const SAVE_RETRY: Duration = Duration::from_secs(10);
 
 /// A LUN's identity if no other disk can have it, or else why one can.
 pub type UniqueIdentity = Result<String, Ambiguity>;
@@ -113,9 +108,8 @@ pub struct Names(watch::Sender<Holders>);
 impl Names {
     /// The names that earlier daemons gave. Changes are saved in the background.
     pub fn load(state: &StateDir) -> Result<Self, StateError> {
-        let names = watch::Sender::new(state.read(DISCOVERY, NAMES)?.unwrap_or_default());
-        tokio::spawn(keep_saved(state.clone(), names.subscribe()));
-        Ok(Self(names))
+        let consequence = "the names of discovered exports may change at a restart";
+        state.autosave(DISCOVERY, NAMES, consequence).map(Self)
     }
 
     /// Names the disks that one target name and LUN number lead to. `plain` is `TARGET/LUN`. A disk
@@ -174,12 +168,19 @@ impl Names {
         names
     }
 
+    /// Every name that has been given, with its disk's identity if that is unique.
+    pub fn given(&self) -> Vec<(String, Option<String>)> {
+        let holders = self.0.borrow();
+        let own = |(name, holder): (&String, &Holder)| (name.clone(), holder.identity.clone());
+        holders.iter().map(own).collect()
+    }
+
     /// A portal can list new targets without end, so past `most` names those not in use are forgotten.
-    pub fn limit(&self, most: usize, in_use: &BTreeSet<String>) {
+    pub fn limit(&self, most: usize, is_in_use: impl Fn(&str) -> bool) {
         self.0.send_if_modified(|holders| {
             let is_over = holders.len() > most;
             if is_over {
-                holders.retain(|name, _| in_use.contains(name));
+                holders.retain(|name, _| is_in_use(name));
             }
             is_over
         });
@@ -225,23 +226,6 @@ fn candidates(plain: &str, portal: &Portal) -> impl Iterator<Item = String> {
     first
         .into_iter()
         .chain((2..).map(move |number| format!("{qualified}-{number}")))
-}
-
-async fn keep_saved(state: StateDir, mut names: watch::Receiver<Holders>) {
-    let mut has_warned = false;
-    while names.changed().await.is_ok() {
-        let (state, holders) = (state.clone(), names.borrow_and_update().clone());
-        match spawn_blocking(move || state.write(DISCOVERY, NAMES, &holders)).await {
-            Ok(Err(cause)) => {
-                if !std::mem::replace(&mut has_warned, true) {
-                    warn!("the names of discovered exports may change at a restart: {cause}");
-                }
-                sleep(SAVE_RETRY).await;
-                names.mark_changed();
-            }
-            _ => has_warned = false,
-        }
-    }
 }
 
 #[cfg(test)]

@@ -13,8 +13,15 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    pub fn apply(&self, mut export: Arc<config::Export>) -> Arc<config::Export> {
-        if let (None, Some(identity)) = (&export.identity, self.identities.get(&export.name)) {
+    /// `is_unmistakable` says whether a device of the export's name can only be that export's.
+    pub fn apply(
+        &self,
+        mut export: Arc<config::Export>,
+        is_unmistakable: impl FnOnce() -> bool,
+    ) -> Arc<config::Export> {
+        if let (None, Some(identity)) = (&export.identity, self.identities.get(&export.name))
+            && is_unmistakable()
+        {
             Arc::make_mut(&mut export).identity = Some(identity.clone());
         }
         if let Some(&hold) = self.holds.get(&export.name) {

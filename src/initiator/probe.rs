@@ -32,7 +32,7 @@ pub struct Nameplate {
 impl Nameplate {
     /// A LUN without an identity is known only by where it was found.
     pub fn identity_at(&self, address: &LunAddress) -> String {
-        let place = || format!("none.{}/{}", address.target, address.lun);
+        let place = || format!("none.{}/{}", address.target.lower_case(), address.lun);
         self.identity
             .as_ref()
             .map_or_else(place, |identity| identity.text.clone())

@@ -8,13 +8,13 @@ use tokio::sync::{OnceCell, OwnedMutexGuard, watch};
 
 use super::doubt::Doubts;
 use super::session::Session;
-use super::transport::Caller;
 use super::view::View;
-use super::{Failure, Ledger, lock};
+use super::{Caller, Failure, Ledger, lock};
 use crate::config::{LunAddress, Portal, SessionOptions, TargetName};
 use crate::engine::Peer;
 
-/// A portal, a target's name, and which of the sessions to that pair.
+/// A portal, a target's name, and which of the sessions to that pair. The name is in lower case, since
+/// two spellings may lead to one target.
 type SessionName = (Portal, String, u16);
 
 /// What all remote targets share.
@@ -81,7 +81,7 @@ impl Ticket {
         is_wanted: &Arc<()>,
     ) -> Self {
         let mut names = lock(&context.names);
-        let mut name = (portal.clone(), target.to_string(), 0);
+        let mut name = (portal.clone(), target.lower_case(), 0);
         while (names.get(&name)).is_some_and(|holders| holders.is_wanted.strong_count() > 0) {
             name.2 += 1;
         }

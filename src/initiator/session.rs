@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{debug, info, warn};
 
 use super::Failure;
-use super::backoff::Backoff;
+use super::backoff::{Backoff, Evictions};
 use super::fence::{Detour, Fence, LoginMark};
 use super::probe::list_luns;
 use super::remote::{Remote, Ticket};
@@ -17,12 +17,9 @@ use super::transport::{LoggedIn, Login, Scope};
 use crate::config::{Portal, SessionOptions, TargetName};
 use crate::engine::{Link, LinkEvent, Peer, sys};
 use crate::proto::scsi::LunList;
+use crate::state::HostIdentity;
 
 const LOGOUT_PATIENCE: Duration = Duration::from_secs(3);
-/// So many sessions in a row, each ended this soon, look like two hosts evicting each other.
-const EVICTIONS: u32 = 4;
-const SHORT_LIFE: Duration = Duration::from_secs(10);
-const PAUSE_AFTER_EVICTION: Duration = Duration::from_millis(25);
 /// For the exports of a link that has ended to say which of their writes need a fence.
 const DOUBTS_PATIENCE: Duration = Duration::from_secs(1);
 const LISTING_INTERVAL: Duration = Duration::from_millis(500);
@@ -89,15 +86,10 @@ impl Session {
             _is_wanted: is_wanted,
         });
         let caller = remote.caller().clone();
+        let identity = caller.identity.subscribe();
         let runner = Runner {
             name: format!("{}/{target}", session.portal),
-            login: Login {
-                session_id: caller.session_id(&session.portal, &target, ticket.copy()),
-                portal: session.portal.clone(),
-                caller,
-                target,
-                options,
-            },
+            login: Login::new(caller, portal.clone(), target, options, ticket.copy()),
             remote,
             ticket,
             state,
@@ -106,6 +98,8 @@ impl Session {
             changed: session.changed.clone(),
             options: session.options.subscribe(),
             relist: session.relist.clone(),
+            identity,
+            evictions: Evictions::default(),
             link: None,
             logins: 0,
         };
@@ -164,6 +158,8 @@ struct Runner {
     changed: Arc<Notify>,
     options: watch::Receiver<SessionOptions>,
     relist: Arc<Notify>,
+    identity: watch::Receiver<HostIdentity>,
+    evictions: Evictions,
     link: Option<Arc<Link>>,
     /// With this session's ID, also through other portals.
     logins: u64,
@@ -209,7 +205,6 @@ impl Runner {
 
     async fn keep_up(&mut self) {
         let mut backoff = Backoff::default();
-        let mut evictions = 0;
         loop {
             let logged_in = match self.log_in().await {
                 Ok(success) => success,
@@ -217,10 +212,11 @@ impl Runner {
                     self.report_down(&failure);
                     // Even a move for good is forgotten when it leads nowhere.
                     self.login.portal = self.ticket.portal().clone();
-                    evictions = 0;
+                    self.evictions = Evictions::default();
                     tokio::select! {
                         biased;
                         _ = self.options.changed() => {}
+                        _ = self.identity.changed() => {}
                         Ok(()) = self.fences.changed() => {}
                         () = sleep(backoff.after(&failure)) => {}
                     }
@@ -231,7 +227,14 @@ impl Runner {
             let mark = self.mark_login(logged_in.scope, true);
             self.link = Some(link.clone());
             self.login.portal = logged_in.moved_to.unwrap_or(self.login.portal.clone());
-            let cause = self.attend(&link, mark).await;
+            self.login.last_spelling = logged_in.spelling;
+            let mut cause = self.attend(&link, mark).await;
+            if self.evictions.count(since.elapsed()) {
+                cause.message = format!(
+                    "the session keeps ending soon after each login ({cause}); {}",
+                    self.login.eviction_advice()
+                );
+            }
             let was_usable = self.state.borrow().up.is_some();
             if let Ok(last) = link.stats().await {
                 self.state.send_if_modified(|state| {
@@ -245,25 +248,13 @@ impl Runner {
             self.link = None;
             let _ = timeout(DOUBTS_PATIENCE, self.link_users.closed()).await;
 
-            evictions = if since.elapsed() < SHORT_LIFE {
-                evictions + 1
-            } else {
-                0
-            };
-            if evictions == EVICTIONS {
-                warn!(
-                    "{} keeps ending the session soon after each login; {}",
-                    self.name,
-                    self.login.eviction_advice()
-                );
-            }
             if was_usable {
                 backoff = Backoff::default();
             } else {
                 sleep(backoff.after(&cause)).await;
             }
-            if evictions >= EVICTIONS {
-                sleep(PAUSE_AFTER_EVICTION).await;
+            if let Some(pause) = self.evictions.pause() {
+                sleep(pause).await;
             }
         }
     }
@@ -271,6 +262,7 @@ impl Runner {
     async fn log_in(&mut self) -> Result<LoggedIn, Failure> {
         let peer = self.remote.peer().await?;
         self.login.options = self.options.borrow_and_update().clone();
+        self.identity.mark_unchanged();
         self.fence_elsewhere(&peer).await;
         let logged_in = self.login.run(&peer).await?;
         self.state.send_if_modified(|state| {
@@ -375,7 +367,8 @@ impl Runner {
             }
             let next_listing = Instant::now() + LISTING_INTERVAL;
             let (relist, options) = (&self.relist, &mut self.options);
-            let current = &self.login.options;
+            let (current, identity) = (&self.login.options, &mut self.identity);
+            let has_name = !self.login.portal.transport.is_srp();
             let needs_login = |new: &SessionOptions| {
                 SessionOptions {
                     chap: current.chap.clone(),
@@ -390,11 +383,13 @@ impl Runner {
                     Err(closed) => return closed.into(),
                 },
                 true = async { options.wait_for(needs_login).await.is_ok() } => Err("its settings have changed"),
+                Ok(()) = identity.changed(), if has_name => Err("the initiator name has changed"),
                 () = async { sleep_until(next_listing).await; relist.notified().await } => Ok(false),
             };
             announced = match request {
                 Ok(announced) => announced,
                 Err(reason) => {
+                    self.evictions = Evictions::default();
                     link.log_out().await;
                     return Failure::transient(reason);
                 }

@@ -76,10 +76,10 @@ pub(super) async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failu
         ..
     } = login;
     // A host has one port ID, so only one of its sessions to a portal may end the others.
-    let is_first = login.session_id == caller.session_id(portal, target, 0);
+    let is_first = login.session_id == caller.session_id(portal, target.as_str(), 0);
     let replaces = is_first && !caller.is_tool;
     let mut request = sys::iserd_srp_login {
-        initiator_port: caller.identity.srp_port_id,
+        initiator_port: caller.identity().srp_port_id,
         target_port: target
             .srp_port_id()
             .ok_or_else(|| Failure::lasting(format_args!("{target} is not an SRP target")))?,
@@ -106,6 +106,7 @@ pub(super) async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failu
                 link: Link(channel),
                 scope: replaces.then_some(Scope::Address(portal.transport, address)),
                 moved_to: None,
+                spelling: None,
             });
         }
         // Or both attempts would have the arena registered at once.

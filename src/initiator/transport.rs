@@ -4,53 +4,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
-
-use super::{Failure, iscsi, srp};
+use super::spelling::{self, Spelling};
+use super::{Caller, Failure, srp};
 use crate::config::{Portal, SessionOptions, TargetName, Transport, format_hex_id};
-use crate::engine::{Engine, Link, Peer, nanoseconds, sys};
-use crate::state::HostIdentity;
-
-/// Who logs in, and with what.
-pub struct Caller {
-    pub engine: Engine,
-    pub identity: HostIdentity,
-    /// A tool runs beside a daemon of the same identity, and must not evict its sessions.
-    pub is_tool: bool,
-}
-
-impl Caller {
-    /// For `discover`, `perf`, `doctor` and the plugin: the host's name, but sessions of its own.
-    pub fn tool(engine: Engine, identity: HostIdentity) -> Result<Self, getrandom::Error> {
-        Ok(Self {
-            engine,
-            identity: HostIdentity {
-                isid_seed: getrandom::u64()?,
-                ..identity
-            },
-            is_tool: true,
-        })
-    }
-
-    /// Who this host is to that portal.
-    pub fn name_at(&self, portal: &Portal) -> String {
-        match portal.transport.is_srp() {
-            true => format_hex_id(&self.identity.srp_port_id),
-            false => self.identity.initiator_name.clone(),
-        }
-    }
-
-    /// The same for one path in every run, so that a login ends whatever an earlier one left.
-    /// `copy` tells apart sessions to one portal and target.
-    pub fn session_id(&self, portal: &Portal, target: &str, copy: u16) -> [u8; 6] {
-        let hash = Sha256::new()
-            .chain_update(self.identity.isid_seed.to_be_bytes())
-            .chain_update(format!("{portal}/{target}/{copy}"))
-            .finalize();
-        // 0x80 marks an ISID as random.
-        [0x80, hash[0], hash[1], hash[2], hash[3], hash[4]]
-    }
-}
+use crate::engine::{Link, Peer, nanoseconds, sys};
 
 /// One attempt to log in to a target.
 #[derive(Clone)]
@@ -61,13 +18,15 @@ pub struct Login {
     pub options: SessionOptions,
     /// A login ends the target's earlier session with this ID, if it is in the same `scope`.
     pub session_id: [u8; 6],
+    /// The names with which this session last logged in.
+    pub last_spelling: Option<Spelling>,
 }
 
 /// The portals through which one login ends another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// iSCSI.
-    PortalGroup(Option<u16>),
+    /// iSCSI, with a digest of the login's names: a target may take another spelling for another host.
+    PortalGroup(Option<u16>, [u8; 8]),
     /// SRP, which does not say what other addresses lead to the same port.
     Address(Transport, SocketAddr),
 }
@@ -76,8 +35,14 @@ pub enum Scope {
 impl fmt::Display for Scope {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::PortalGroup(Some(group)) => write!(formatter, "portal group {group}"),
-            Self::PortalGroup(None) => formatter.write_str("portal group"),
+            Self::PortalGroup(group, names) => {
+                let tag = group.map_or("none".into(), |tag| tag.to_string());
+                write!(
+                    formatter,
+                    "portal group {tag}, names {}",
+                    hex::encode(names)
+                )
+            }
             Self::Address(transport, address) => write!(formatter, "{transport}://{address}"),
         }
     }
@@ -89,15 +54,37 @@ pub struct LoggedIn {
     pub scope: Option<Scope>,
     /// Where the target has moved for good.
     pub moved_to: Option<Portal>,
+    /// `None` on SRP.
+    pub spelling: Option<Spelling>,
 }
 
 impl Login {
+    /// `copy` tells apart the caller's sessions to one portal and target.
+    pub fn new(
+        caller: Arc<Caller>,
+        portal: Portal,
+        target: TargetName,
+        options: SessionOptions,
+        copy: u16,
+    ) -> Self {
+        Self {
+            session_id: caller.session_id(&portal, target.as_str(), copy),
+            caller,
+            portal,
+            target,
+            options,
+            last_spelling: None,
+        }
+    }
+
     pub async fn run(&self, peer: &Peer) -> Result<LoggedIn, Failure> {
         let logged_in = match self.portal.transport.is_srp() {
             true => srp::log_in(self, peer).await?,
-            false => iscsi::log_in(self, peer).await?,
+            false => spelling::log_in(self, peer).await?,
         };
-        let id = self.caller.session_id(&self.portal, &self.target, 0);
+        let id = self
+            .caller
+            .session_id(&self.portal, self.target.as_str(), 0);
         let path = id.iter().fold(0, |path, byte| path << 8 | u64::from(*byte));
         logged_in.link.set_path(path).await?;
         Ok(logged_in)
@@ -105,7 +92,7 @@ impl Login {
 
     /// What may lie behind a target that ends each session soon after its login.
     pub(super) fn eviction_advice(&self) -> String {
-        let identity = &self.caller.identity;
+        let identity = self.caller.identity();
         if self.portal.transport.is_srp() {
             format!(
                 "if another host has the SRP port ID {}, give it its own, and if two paths lead to \

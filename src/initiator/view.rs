@@ -112,6 +112,15 @@ pub struct Export {
 }
 
 impl Export {
+    /// Whether anybody but the roster holds it.
+    pub(super) fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.users) > 1
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.users, &other.users)
+    }
+
     /// Waits until a path has led to the disk. `None` if the export is removed first.
     pub async fn device(&self) -> Option<Device> {
         let mut view = self.view.clone();

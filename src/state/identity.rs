@@ -16,27 +16,61 @@ const IDENTITY: Record = Record {
 };
 const IDENTITY_KEY: &str = "identity";
 
+/// What the state folder has.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    #[serde(flatten)]
+    identity: HostIdentity,
+    /// The configured name that an earlier release sent in lower case, or else empty. `None` in a
+    /// record which only such a release has written.
+    lowered_name: Option<String>,
+}
+
+impl Stored {
+    fn complete(found: Option<Self>, state_dir: &Path, configured: &Initiator) -> Self {
+        let Some(mut stored) = found else {
+            return Self {
+                identity: HostIdentity::derive(state_dir),
+                lowered_name: Some(String::new()),
+            };
+        };
+        let name = configured.name.clone();
+        let lowered = name.filter(|name| *name != name.to_lowercase());
+        (stored.lowered_name).get_or_insert(lowered.unwrap_or_default());
+        stored
+    }
+
+    fn overridden_by(self, configured: &Initiator) -> HostIdentity {
+        let own = self.identity;
+        let name = configured.name.clone().unwrap_or(own.initiator_name);
+        HostIdentity {
+            prefers_lower_case: self.lowered_name.as_ref() == Some(&name),
+            initiator_name: name,
+            srp_port_id: configured.srp_port_id.unwrap_or(own.srp_port_id),
+            isid_seed: own.isid_seed,
+        }
+    }
+}
+
 impl StateDir {
     /// The daemon's identity. The default is stored on first use, so that it outlives a change of
     /// host name or a move of the folder.
     pub fn identity(&self, configured: &Initiator) -> Result<HostIdentity, StateError> {
-        let identity = match self.read(IDENTITY, IDENTITY_KEY)? {
-            Some(stored) => stored,
-            None => {
-                let derived = HostIdentity::derive(&self.path);
-                match self.write(IDENTITY, IDENTITY_KEY, &derived) {
-                    // The next start derives the same, and tries again.
-                    Err(cause) if cause.is_disk_fault() => {
-                        warn!(
-                            "until this is mended, a new host name changes the initiator's identity: {cause}"
-                        );
-                    }
-                    other => other?,
+        let found: Option<Stored> = self.read(IDENTITY, IDENTITY_KEY)?;
+        let is_complete = (found.as_ref()).is_some_and(|stored| stored.lowered_name.is_some());
+        let stored = Stored::complete(found, &self.path, configured);
+        if !is_complete {
+            match self.write(IDENTITY, IDENTITY_KEY, &stored) {
+                // The next start derives the same, and tries again.
+                Err(cause) if cause.is_disk_fault() => {
+                    warn!(
+                        "until this is mended, a new host name changes the initiator's identity: {cause}"
+                    );
                 }
-                derived
+                other => other?,
             }
-        };
-        Ok(identity.overridden_by(configured))
+        }
+        Ok(stored.overridden_by(configured))
     }
 }
 
@@ -48,6 +82,10 @@ pub struct HostIdentity {
     pub srp_port_id: [u8; 16],
     /// The source of ISIDs that stay the same across restarts.
     pub isid_seed: u64,
+    /// An earlier release sent this name in lower case. To a target that compares bytes, that is who
+    /// holds this host's sessions and reservations.
+    #[serde(skip)]
+    pub prefers_lower_case: bool,
 }
 
 impl HostIdentity {
@@ -55,9 +93,7 @@ impl HostIdentity {
     /// nothing.
     pub fn peek(state_dir: &Path, configured: &Initiator) -> Result<Self, StateError> {
         let stored = IDENTITY.read(&IDENTITY.path(state_dir, IDENTITY_KEY))?;
-        Ok(stored
-            .unwrap_or_else(|| Self::derive(state_dir))
-            .overridden_by(configured))
+        Ok(Stored::complete(stored, state_dir, configured).overridden_by(configured))
     }
 
     /// A hash, since the machine ID is not meant to be seen on the network. The host name tells
@@ -81,14 +117,7 @@ impl HostIdentity {
             initiator_name: format!("iqn.2026-01.local.iserd:{}", hex::encode(&hash[..8])),
             srp_port_id: std::array::from_fn(|index| hash[8 + index]),
             isid_seed: u64::from_be_bytes(std::array::from_fn(|index| hash[24 + index])),
-        }
-    }
-
-    fn overridden_by(self, configured: &Initiator) -> Self {
-        Self {
-            initiator_name: configured.name.clone().unwrap_or(self.initiator_name),
-            srp_port_id: configured.srp_port_id.unwrap_or(self.srp_port_id),
-            isid_seed: self.isid_seed,
+            prefers_lower_case: false,
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Each record is a JSON file, `{"version": N, "data": ...}`, that is replaced atomically. A
 //! record of a version that this build does not know is neither read nor overwritten.
 
+mod autosave;
 mod identity;
 mod lock;
 #[cfg(test)]

@@ -139,9 +139,37 @@ fn version_1_of_the_identity_is_read_and_the_config_overrides_it() {
             initiator_name: name.into(),
             srp_port_id: [7; 16],
             isid_seed: u64::MAX,
+            prefers_lower_case: false,
         };
         assert_eq!(state.identity(&configured).unwrap(), expected);
     }
+}
+
+#[test]
+fn only_the_name_that_an_earlier_release_had_stays_in_lower_case() {
+    let prefers_lower_case = |state: &StateDir, name: &str| {
+        let configured = Initiator {
+            name: Some(name.into()),
+            ..Initiator::default()
+        };
+        let foretold = HostIdentity::peek(state.path(), &configured).unwrap();
+        assert_eq!(state.identity(&configured).unwrap(), foretold);
+        foretold.prefers_lower_case
+    };
+    let (_parent, state) = open();
+    assert!(!prefers_lower_case(&state, "iqn.a:Host"));
+    assert!(!prefers_lower_case(&state, "iqn.a:Host"));
+
+    let earlier = r#"{"version": 1, "data": {"initiator_name": "iqn.a:b",
+        "srp_port_id": "07070707070707070707070707070707", "isid_seed": 1}}"#;
+    fs::write(state.path().join("identity.json"), earlier).unwrap();
+    assert!(prefers_lower_case(&state, "iqn.a:Host"));
+    assert!(!prefers_lower_case(&state, "iqn.a:Other"));
+    assert!(prefers_lower_case(&state, "iqn.a:Host"));
+
+    fs::write(state.path().join("identity.json"), earlier).unwrap();
+    assert!(!prefers_lower_case(&state, "iqn.a:host"));
+    assert!(!prefers_lower_case(&state, "iqn.a:Host"));
 }
 
 #[test]

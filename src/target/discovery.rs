@@ -35,8 +35,26 @@ pub fn is_listed(target: &Target, caller: &Caller, proved: &[Chap]) -> bool {
 
 /// The target with the addresses that are of use to a caller who reached `portal` at `local`.
 ///
-/// An address carries no transport, so only portals of the caller's own are named.
+/// An address carries no transport, so only those of the caller's own are named.
 pub fn entry(target: &Target, portal: &Portal, local: SocketAddr) -> Entry {
+    let advertised = target.advertise.iter();
+    let advertised =
+        advertised.filter(|each| each.transport.is_none_or(|own| own == portal.transport));
+    let mut addresses = Vec::from_iter(advertised.map(|each| TargetAddress {
+        host: each.endpoint.host.clone(),
+        port: each.endpoint.port,
+        group: Some(PORTAL_GROUP),
+    }));
+    if addresses.is_empty() {
+        addresses = listening_addresses(target, portal, local);
+    }
+    Entry {
+        name: target.spelling.clone(),
+        addresses,
+    }
+}
+
+fn listening_addresses(target: &Target, portal: &Portal, local: SocketAddr) -> Vec<TargetAddress> {
     let here = local.ip();
     let host = |other: &Portal| match other.ip() {
         _ if other == portal => Some(here.to_string()),
@@ -57,12 +75,6 @@ pub fn entry(target: &Target, portal: &Portal, local: SocketAddr) -> Entry {
             group: Some(PORTAL_GROUP),
         })
     };
-    Entry {
-        name: target.name.clone(),
-        addresses: [portal]
-            .into_iter()
-            .chain(others)
-            .filter_map(address)
-            .collect(),
-    }
+    let portals = [portal].into_iter().chain(others);
+    portals.filter_map(address).collect()
 }

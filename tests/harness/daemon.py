@@ -107,11 +107,9 @@ class Daemon:
         self.control = machine.scratch / f"{name}.control"
         self.socket = machine.scratch / f"{name}.nbd"
         self.config = machine.shared / f"{name}.toml"
-        self._preamble = (
-            table("", **{"state_dir": self.state_dir, "control": self.control, **(top or {})})
-            + table("[initiator]", **{"name": INITIATOR, **(initiator or {})})
-            + table("[nbd]", listen=[f"unix:{self.socket}", *listen], **(nbd_keys or {}))
-        )
+        self._preamble = table("", **{"state_dir": self.state_dir, "control": self.control, **(top or {})})
+        self._preamble += table("[nbd]", listen=[f"unix:{self.socket}", *listen], **(nbd_keys or {}))
+        self.initiator = {"name": INITIATOR, **(initiator or {})}  # the keys of its section, if any
         self._prefix = prefix
         self.binary = binary  # each start and command looks it up
         self.stopped = True
@@ -121,7 +119,8 @@ class Daemon:
     def configure(self, *sections):
         """Rewrites the config file."""
         self.config.touch(0o600)
-        self.config.write_text(self._preamble + "".join(sections))
+        initiator = table("[initiator]", **self.initiator) if self.initiator else ""
+        self.config.write_text(self._preamble + initiator + "".join(sections))
 
     def command(self, *arguments, check=True):
         """Runs a command of iserd that talks to this daemon."""
@@ -201,6 +200,21 @@ class Daemon:
         handle.connect_uri(self.wait_up(name))
         self.machine.cleanup.callback(_disconnect, handle)
         return handle
+
+    def read(self, name, length=512):
+        """The start of an export, under any of its names; None if it does not open."""
+        handle = nbd.NBD()
+        try:
+            handle.connect_uri(self.uri(name))
+        except nbd.Error:
+            return None
+        data = handle.pread(length, 0)
+        handle.shutdown()
+        return bytes(data)
+
+    def paths(self):
+        """Each export's name, with the addresses of its paths."""
+        return {each["name"]: [path["url"] for path in each["paths"]] for each in self.status()["exports"]}
 
     def try_connect(self, name):
         with contextlib.suppress(nbd.Error):

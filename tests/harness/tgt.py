@@ -21,6 +21,11 @@ class Tgt(Peer):
         """Runs tgtadm. Targets are numbered from 1, in the order of `add`."""
         return self.machine.run(self._environment + self._tgtadm(*arguments), name="tgtadm").out
 
+    def admit_only(self, name, tid=1):
+        """Replaces a running target's access list, until its restart. tgt compares names byte for byte."""
+        self.admin("-m", "target", "-o", "unbind", "-t", tid, "-I", "ALL")
+        self.admin("-m", "target", "-o", "bind", "-t", tid, "-Q", name)
+
     def _tgtadm(self, *arguments):
         return shlex.join(["tgtadm", "--lld", self.scheme, *map(str, arguments)]) + "\n"
 

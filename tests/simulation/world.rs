@@ -158,15 +158,15 @@ impl World {
 
     async fn start_host(&self, number: u8, doors: &[Door], options: &str) -> Result<Host, Failure> {
         let config = export_config(doors, options)?;
-        let caller = Caller {
-            engine: self.engine.clone(),
-            identity: HostIdentity {
+        let caller = Caller::new(
+            self.engine.clone(),
+            HostIdentity {
                 initiator_name: format!("iqn.2026-01.com.example:host{number}"),
                 srp_port_id: [number; 16],
                 isid_seed: number.into(),
+                prefers_lower_case: false,
             },
-            is_tool: false,
-        };
+        );
         let service = initiator::Service::new(
             caller,
             config.initiator.buffer,

@@ -30,10 +30,6 @@ def apart(server):
     return f"{PLAIN}@{server.address}:{server.port}"
 
 
-def paths_of(daemon):
-    return {each["name"]: [path["url"] for path in each["paths"]] for each in daemon.status()["exports"]}
-
-
 def lister(host, server, *others):
     """A portal of `server` whose discovery names those others too."""
 
@@ -58,7 +54,7 @@ def test_two_servers_with_one_target_name_stay_apart(host, default_identities, l
     assert [handle.pread(512, 0) for handle in handles] == [pattern(512, 0), pattern(512, 1)]
     why = "tgt's default" if default_identities else "another disk"
     assert len(daemon.lines(f"WARN.*apart from.*{why}")) == 1
-    assert [len(paths) for paths in paths_of(daemon).values()] == [1, 1]
+    assert [len(paths) for paths in daemon.paths().values()] == [1, 1]
 
     first.stop()
     with pytest.raises(nbd.Error):
@@ -78,13 +74,13 @@ def test_a_name_does_not_pass_to_another_server_at_a_restart_or_a_reload(host, d
     daemon.configure(section(second), section(first, portal))
     daemon.start()
     handle = daemon.connect(apart(second))
-    assert list(paths_of(daemon)) == [apart(second)]
+    assert list(daemon.paths()) == [apart(second)]
 
     portal.up()
-    wait_until(lambda: PLAIN in paths_of(daemon) and daemon.is_healthy(), "the first server's export")
+    wait_until(lambda: PLAIN in daemon.paths() and daemon.is_healthy(), "the first server's export")
     assert daemon.connect(PLAIN).pread(512, 0) == pattern(512, 0)
     daemon.reload(section(second))
-    assert list(paths_of(daemon)) == [apart(second)]
+    assert list(daemon.paths()) == [apart(second)]
     assert handle.pread(512, 0) == pattern(512, 1)
 
 
@@ -92,7 +88,7 @@ def test_two_sections_that_lead_to_one_disk_make_one_export(host, tgt):
     proxies = [lister(host, tgt.start()), lister(host, tgt)]
     daemon = Daemon(host, *(section(tgt, proxy) for proxy in proxies))
     expected = {PLAIN: [tgt.url(via=proxy) for proxy in proxies]}
-    wait_until(lambda: paths_of(daemon) == expected and daemon.is_healthy(), "both paths")
+    wait_until(lambda: daemon.paths() == expected and daemon.is_healthy(), "both paths")
     assert daemon.stop() == 0
     proxies[0].down()
     daemon.start()
@@ -105,7 +101,7 @@ def test_a_listed_portal_that_is_down_is_shown_as_a_path(host, tgt):
     asked = lister(host, tgt, dead)
     daemon = Daemon(host, section(tgt, asked))
     daemon.wait_up(PLAIN)
-    assert paths_of(daemon) == {PLAIN: [tgt.url(via=asked), tgt.url(via=dead)]}
+    assert daemon.paths() == {PLAIN: [tgt.url(via=asked), tgt.url(via=dead)]}
 
 
 @pytest.mark.parametrize(("default_identities", "paths"), [(True, 1), (False, 2)])

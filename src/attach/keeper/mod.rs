@@ -23,7 +23,7 @@ use super::netlink::Setting;
 use super::node::{Node, RESEND_INTERVAL, Shape};
 use super::{Context, link, record};
 use crate::config::Hold;
-use crate::initiator::{Device, ExportState, View};
+use crate::initiator::{Device, Export, ExportState, View};
 use crate::text::format_size;
 
 /// How much longer than `hold` I/O waits for a daemon, so that even `hold = "0s"` outlasts a restart.
@@ -37,6 +37,8 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Default)]
 pub struct Condition {
     pub node: Option<Node>,
+    /// Of the disk that the device was made for.
+    pub identity: Option<String>,
     pub connected: bool,
     /// Why it is not connected, unless it only waits for its export.
     pub problem: Option<String>,
@@ -165,6 +167,10 @@ impl Keeper {
         self.forget().await;
     }
 
+    fn export(&self) -> Option<Export> {
+        self.context.export_of(&self.name, &self.condition.borrow())
+    }
+
     fn has_vanished(&self) -> bool {
         let is_gone = |(node, label): &(Node, Label)| !node.has(label);
         self.attached.as_ref().is_some_and(is_gone)
@@ -223,6 +229,7 @@ impl Keeper {
         self.publish(node, is_new);
         self.condition.send_replace(Condition {
             node: Some(node),
+            identity: Some(device.identity.clone()),
             connected: true,
             problem: None,
         });
@@ -328,7 +335,7 @@ impl Keeper {
         self.forget().await;
         info!("export is detached: {} from {node}", self.name);
         // Closing a device writes its pages back, but does not flush the disk's cache.
-        let export = self.context.initiator.export(&self.name);
+        let export = self.export();
         if let Some(device) = export.and_then(|export| export.view.borrow().device.clone())
             && !matches!(
                 timeout(FLUSH_PATIENCE, device.volume.flush()).await,

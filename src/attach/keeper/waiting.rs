@@ -31,7 +31,7 @@ impl Keeper {
         let mut powering_off = self.context.powering_off.subscribe();
         let mut pause_ends = Some(Instant::now() + pause);
         loop {
-            let mut export = self.context.initiator.export(&self.name);
+            let mut export = self.export();
             if let Some(export) = &mut export {
                 let view = export.view.borrow_and_update().clone();
                 let (hold, found) = (view.config.options.hold, self.disk_in(&view));
@@ -86,9 +86,8 @@ impl Keeper {
 
     /// Whether the export may yet come up at its first attempt.
     fn is_logging_in(&self) -> bool {
-        let initiator = &self.context.initiator;
-        let Some(export) = initiator.export(&self.name) else {
-            return initiator.discovers();
+        let Some(export) = self.export() else {
+            return self.context.initiator.discovers();
         };
         let view = export.view.borrow();
         view.paths.iter().any(|path| path.last_error().is_none())

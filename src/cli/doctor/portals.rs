@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 use super::Report;
 use crate::cli::tool;
 use crate::config::{Config, Discover, Export, LunAddress, Portal, SessionOptions, TargetName};
-use crate::initiator::discovery::{find_targets, survey};
+use crate::initiator::discovery::{Discoverer, survey};
 use crate::initiator::{Caller, Disk, Failure, Login};
 use crate::state::HostIdentity;
 use crate::text::{count, format_size};
@@ -47,12 +47,15 @@ fn report_failure(report: &mut Report, subject: &str, failure: &Failure) {
 
 async fn discover(
     report: &mut Report,
-    caller: &Caller,
+    caller: &Arc<Caller>,
     section: &Discover,
 ) -> Option<Vec<Session>> {
     let (portal, options) = (&section.portal, &section.options.session);
     let subject = format!("discovery at {portal}");
-    let found = find_targets(caller, portal, options, section.discovery_chap.as_ref()).await;
+    let chap = section.discovery_chap.as_ref();
+    let found = Discoverer::new(caller.clone(), portal, options, chap)
+        .find_targets()
+        .await;
     let found = found
         .inspect_err(|failure| report_failure(report, &subject, failure))
         .ok()?;
@@ -62,12 +65,15 @@ async fn discover(
             "correct it on the target",
         );
     }
+    if let Some(note) = found.note_on_forwarding() {
+        report.ok(format_args!("{subject}: {note}"));
+    }
     match found.targets.len() {
         0 => report.warning(
             format_args!("{subject} lists no target"),
             format_args!(
                 "add {} to a target's access list",
-                caller.identity.initiator_name
+                caller.identity().initiator_name
             ),
         ),
         number => report.ok(format_args!("{subject} lists {}", count(number, "target"))),
@@ -90,13 +96,7 @@ async fn survey_all(caller: &Arc<Caller>, sessions: &[Session]) -> Vec<Survey> {
             target,
             options,
         } = session.clone();
-        let login = Login {
-            caller: caller.clone(),
-            session_id: caller.session_id(&portal, &target, copy),
-            portal,
-            target,
-            options,
-        };
+        let login = Login::new(caller.clone(), portal, target, options, copy);
         let turns = turns.clone();
         tokio::spawn(async move {
             let _turn = turns.acquire().await;

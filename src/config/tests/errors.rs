@@ -41,7 +41,7 @@ fn mistakes_in_the_daemons_settings() {
         ("[engine]\nreactors = 0", "from 1 to 64"),
         ("[engine]\nreactors = '2'", "without quotes"),
         ("[engine]\ncpus = [1, 1]", "CPU 1 is already used"),
-        ("[initiator]\nname = 'host1'", "not an iSCSI name"),
+        ("[initiator]\nname = 'host 1'", "holds a space"),
         ("[initiator]\nbuffer = '1M'", "at least \"36 MiB\""),
         ("[initiator]\nbuffer = 10G", "in straight \"quotes\""),
         (
@@ -100,7 +100,7 @@ fn mistakes_in_an_export() {
             "both directions",
         ),
         (
-            "[[export]]\nname = 'b'\npaths = 'ISCSI://HOST:3260/IQN.A:B/1'",
+            "[[export]]\nname = 'b'\npaths = 'ISCSI://HOST:3260/iqn.a:b/1'",
             "already used in line 3",
         ),
     ] {
@@ -143,6 +143,36 @@ fn mistakes_in_a_target() {
         (
             "listen = 'iser://h'\nallow = { name = '*', luns = 3 }",
             "does not have",
+        ),
+        (
+            "listen = 'iser://h'\nallow = '192.0.2.0/24'",
+            "a network address",
+        ),
+        (
+            "listen = 'iser://h'\nallow = '2001:db8::1'",
+            "a network address",
+        ),
+        ("listen = 'iser://h'\nallow = 'ALL'", "a keyword"),
+        ("listen = 'iser://h'\nallow = 'host1,host2'", "a list"),
+        (
+            "listen = 'iser://h'\nallow = '0x0002c90300a1b2c4'",
+            "an SRP GUID",
+        ),
+        (
+            "listen = 'iser://h'\nallow = '*'\nadvertise = '0.0.0.0'",
+            "means nothing to another host",
+        ),
+        (
+            "listen = 'iser://h'\nallow = '*'\nadvertise = 'iscsi://h'",
+            "does not listen on iscsi://",
+        ),
+        (
+            "listen = 'srp://h'\nallow = '*'\nadvertise = 'srp://h'",
+            "SRP has no discovery",
+        ),
+        (
+            "listen = 'iser://h'\nallow = '*'\nadvertise = ['h', 'H:3260']",
+            "list it once",
         ),
         ("allow = '*'\nlisten = []", "is empty"),
         (

@@ -3,6 +3,7 @@
 mod documents;
 mod errors;
 mod files;
+mod pasted;
 mod values;
 
 use std::path::Path;

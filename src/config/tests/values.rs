@@ -92,19 +92,20 @@ fn addresses_are_normalised_and_print_as_they_parse() {
 }
 
 #[test]
-fn names_in_upper_case_are_the_same_names() {
+fn names_keep_their_spelling_and_our_target_admits_any() {
     let config = valid(
         "[initiator]\nname = 'IQN.A:Host'\n\
          [[export]]\nname = 'x'\npaths = 'iser://h/IQN.A:Store/1'\n\
          [[target]]\nname = 'IQN.A:Store'\nlisten = 'iser://h'\nallow = 'IQN.A:Host'",
     );
-    assert_eq!(config.initiator.name.unwrap(), "iqn.a:host");
+    assert_eq!(config.initiator.name.unwrap(), "IQN.A:Host");
     let remote = &config.exports[0].paths[0].target;
     assert_eq!(
-        (remote.as_str(), remote.spelled()),
+        (&*remote.lower_case(), remote.as_str()),
         ("iqn.a:store", "IQN.A:Store")
     );
     assert_eq!(config.targets[0].name, "iqn.a:store");
+    assert_eq!(config.targets[0].spelling, "IQN.A:Store");
     assert!(config.targets[0].admit_name("iqn.a:HOST").is_some());
     assert!(config.targets[0].admit_name("iqn.a:other").is_none());
 }
@@ -148,6 +149,14 @@ fn doubtful_settings_draw_a_warning() {
     for (text, words) in [
         ("[nbd]\nlisten = '0.0.0.0'".into(), "no authentication"),
         (TARGET.into(), "no LUN"),
+        (
+            format!("{EXPORT}[[export]]\nname = 'b'\npaths = 'iscsi://host/IQN.A:B/1'"),
+            "nothing but case",
+        ),
+        (
+            "[[target]]\nname = 'iqn.a:b'\nlisten = 'iser://[fe80::1]'\nallow = '*'\nlun = [{ id = 1, size = '1M' }]".into(),
+            "needs a zone",
+        ),
         (
             format!("{EXPORT}chap = {{ user = 'u', secret = 'short' }}"),
             "short enough to guess",

@@ -29,7 +29,7 @@ pub(super) struct UsedLink {
     _in_use: watch::Receiver<()>,
 }
 
-/// A target's name is one name in any case.
+/// In lower case, since another spelling may lead to the same target.
 fn path_text(address: &LunAddress) -> String {
     address.to_string().to_lowercase()
 }
@@ -105,7 +105,8 @@ impl Owner {
         let may_be_its_own = |doubt: &Doubt| {
             let old = doubt.record.path.parse::<LunAddress>();
             let has_its_lun = |old: LunAddress| {
-                (self.config.paths.iter()).any(|new| new.target == old.target && new.lun == old.lun)
+                (self.config.paths.iter())
+                    .any(|new| new.target.lower_case() == old.target.as_str() && new.lun == old.lun)
             };
             doubt.is_orphan()
                 && doubt.record.identity == adopted.identity

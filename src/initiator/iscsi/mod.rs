@@ -8,11 +8,11 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use self::negotiate::{Opened, exchange, open};
-use super::Failure;
-use super::transport::{Caller, LoggedIn, Login, Scope};
+use super::spelling::Spelling;
+use super::transport::{LoggedIn, Login, Scope};
+use super::{Caller, Failure};
 use crate::config::{Chap, Portal, SessionOptions};
 use crate::engine::{Carrier, Peer, sys};
-use crate::proto::login::LoginError;
 use crate::proto::login::initiator::Settings;
 use crate::proto::send_targets::{self, Listing, Query};
 
@@ -22,11 +22,12 @@ const PAUSE_AFTER_DISCOVERY: Duration = Duration::from_millis(100);
 fn discovery_settings(
     caller: &Caller,
     portal: &Portal,
+    initiator_name: &str,
     chap: Option<&Chap>,
     isid: [u8; 6],
 ) -> Settings {
     Settings {
-        initiator_name: caller.identity.initiator_name.clone(),
+        initiator_name: initiator_name.to_owned(),
         target_name: None,
         isid,
         iser: Carrier::of(portal.transport, &caller.engine) != Carrier::Tcp,
@@ -36,32 +37,25 @@ fn discovery_settings(
     }
 }
 
-pub(super) async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failure> {
+pub(super) async fn log_in(
+    login: &Login,
+    peer: &Peer,
+    names: &Spelling,
+) -> Result<LoggedIn, Failure> {
     let Login {
         caller,
         portal,
         options,
         ..
     } = login;
-    let mut settings = Settings {
-        target_name: Some(login.target.spelled().to_owned()),
+    let chap = options.chap.as_ref();
+    let settings = Settings {
+        target_name: Some(names.target.clone()),
         header_digest: options.header_digest,
         data_digest: options.data_digest,
-        ..discovery_settings(caller, portal, options.chap.as_ref(), login.session_id)
+        ..discovery_settings(caller, portal, &names.initiator, chap, login.session_id)
     };
-    let mut opened = open(caller, Some(peer), portal, options, &settings).await;
-    // Names ignore case, but LIO and tgt compare bytes, and their administrators may have used either.
-    if let Err(Failure {
-        login: Some(LoginError::Refused(status)),
-        ..
-    }) = &opened
-        && status.may_mean_unknown_name()
-        && login.target.spelled() != login.target.as_str()
-    {
-        settings.target_name = Some(login.target.to_string());
-        opened = open(caller, Some(peer), portal, options, &settings).await;
-    }
-    let opened = opened?;
+    let opened = open(caller, Some(peer), portal, options, &settings).await?;
     let args = sys::iserd_start_initiator_args {
         timeouts: login.timeouts(),
         params: opened.session.params.into(),
@@ -69,8 +63,12 @@ pub(super) async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failu
     let link = opened.connection.into_link(&args).await?;
     Ok(LoggedIn {
         link,
-        scope: Some(Scope::PortalGroup(opened.session.portal_group)),
+        scope: Some(Scope::PortalGroup(
+            opened.session.portal_group,
+            names.digest(),
+        )),
         moved_to: opened.moved_to,
+        spelling: Some(names.clone()),
     })
 }
 
@@ -78,10 +76,12 @@ pub(super) async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failu
 pub(super) async fn send_targets(
     caller: &Caller,
     portal: &Portal,
+    initiator_name: &str,
     options: &SessionOptions,
     chap: Option<&Chap>,
+    isid: [u8; 6],
 ) -> Result<(Listing, SocketAddr), Failure> {
-    let settings = discovery_settings(caller, portal, chap, caller.session_id(portal, "", 0));
+    let settings = discovery_settings(caller, portal, initiator_name, chap, isid);
     let Opened {
         connection,
         address,

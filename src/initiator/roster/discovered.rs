@@ -1,22 +1,22 @@
 //! The roster's share of discovery: what the scouts and lookouts have found, as exports.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::{Place, Roster, Task, Wishes, place};
+use super::joining::{self, Absence, AbsentKey, FoundLun, Wanted};
+use super::{Place, Roster, Task, place};
 use crate::config::{self, Discover, LunAddress, MAX_PATHS, Portal, SessionOptions, TargetName};
 use crate::initiator::discovery::FoundTarget;
 use crate::initiator::export::HEAD_START;
 use crate::initiator::naming::{self, Disk, Holder, Knowledge, Shown};
 use crate::initiator::scout::{self, Luns};
-use crate::initiator::session::Session;
+use crate::initiator::view::Export;
 
-/// The most exports that discovery adds.
-const MAX_DISCOVERED: usize = 16384;
+/// The most LUNs that discovery adds.
+pub(super) const MAX_DISCOVERED: usize = 16384;
 
 pub(super) struct Scouted {
     pub section: Discover,
@@ -28,7 +28,7 @@ pub(super) struct Scouted {
 }
 
 impl Scouted {
-    fn targets(&self) -> &[FoundTarget] {
+    pub fn targets(&self) -> &[FoundTarget] {
         self.targets.as_deref().unwrap_or_default()
     }
 
@@ -42,26 +42,16 @@ impl Scouted {
     }
 }
 
-/// The disks last seen at a discovered place.
-pub(super) struct Lookout {
-    session: Arc<Session>,
-    /// `None` until they have been seen.
-    luns: Option<Luns>,
-    started: Instant,
-    _task: Task,
-}
-
 /// A target's name with every portal that some section lists for it, in order of preference.
 pub(super) struct Listed {
-    name: TargetName,
+    pub name: TargetName,
     /// Each with the index of the first section that lists it.
-    portals: Vec<(Portal, usize)>,
+    pub portals: Vec<(Portal, usize)>,
 }
 
-/// What discovery asks for.
 #[derive(Default)]
-struct Wanted {
-    exports: BTreeMap<String, Arc<config::Export>>,
+struct Findings {
+    luns: Vec<FoundLun>,
     warnings: BTreeSet<String>,
     /// Some disk has no name yet, because a portal before it has not had its time to answer.
     is_waiting: bool,
@@ -91,8 +81,7 @@ impl Knowledge for Known<'_> {
                 && (scouted.listing_of(&target.name))
                     .is_none_or(|found| found.portals.iter().any(is_holders))
         };
-        (roster.discovered.contains(name) && roster.is_in_use(name))
-            || roster.scouts.iter().any(expects_it)
+        roster.is_key_in_use(name) || roster.scouts.iter().any(expects_it)
     }
 
     fn must_wait(&self, disk: &Disk) -> bool {
@@ -129,11 +118,9 @@ impl Roster {
             self.scouts.push(scouted);
         }
         let was_listed = |path: &LunAddress| old.iter().any(|removed| removed.lists(path));
-        let stays = |name: &String| {
-            let running = self.running.get(name).filter(|_| !sections.is_empty());
-            running.is_some_and(|each| !each.plan.borrow().config.paths.iter().any(was_listed))
-        };
-        self.discovered.retain(stays);
+        (self.wanted).retain(|_, export| {
+            !sections.is_empty() && !export.config.paths.iter().any(was_listed)
+        });
     }
 
     fn start_scout(&self, section: &Discover, targets: Option<Vec<FoundTarget>>) -> Scouted {
@@ -158,22 +145,6 @@ impl Roster {
                 progress,
                 report,
             )),
-        }
-    }
-
-    fn start_lookout(&self, session: Arc<Session>, luns: Option<Luns>) -> Lookout {
-        let place = place(&session.portal, &session.target);
-        let report = self.recorder(move |roster, luns: Luns| {
-            let lookout = roster.lookouts.get_mut(&place);
-            let lookout = lookout.filter(|lookout| lookout.luns.as_ref() != Some(&luns));
-            lookout.map(|lookout| lookout.luns = Some(luns)).is_some()
-        });
-        let known = luns.clone().unwrap_or_default();
-        Lookout {
-            _task: Task::spawn(scout::watch_luns(session.clone(), known, report)),
-            session,
-            luns,
-            started: Instant::now(),
         }
     }
 
@@ -207,15 +178,28 @@ impl Roster {
         places
     }
 
-    fn is_in_use(&self, name: &str) -> bool {
-        let running = self.running.get(name);
-        running.is_some_and(|running| Arc::strong_count(&running.export.users) > 1)
+    /// The running export that has the LUN of this key.
+    fn export_with(&self, key: &str) -> Option<&Export> {
+        let name = self.keys.get(key)?;
+        self.is_discovered(name).then(|| &self.running[name].export)
     }
 
-    fn served_identity(&self, name: &str) -> Option<String> {
-        let running = (self.running.get(name)).filter(|_| self.discovered.contains(name))?;
-        let view = running.export.view.borrow();
+    fn is_key_in_use(&self, key: &str) -> bool {
+        self.export_with(key).is_some_and(Export::is_in_use)
+    }
+
+    fn served_identity(&self, key: &str) -> Option<String> {
+        let view = self.export_with(key)?.view.borrow();
         Some(view.device.as_ref()?.identity.clone())
+    }
+
+    /// A disk can have been resized since its LUN was first seen.
+    fn size_of(&self, key: &str, target: &Listed, lun: u16, disk: &Disk) -> Option<u64> {
+        let served = self
+            .export_with(key)
+            .and_then(|export| Some(export.view.borrow().device.as_ref()?.size));
+        let seen = |portal: &&Portal| self.luns_at(portal, &target.name)?.get(&lun)?.size;
+        served.or_else(|| disk.portals.iter().find_map(seen))
     }
 
     fn luns_at(&self, portal: &Portal, target: &TargetName) -> Option<&Luns> {
@@ -263,12 +247,12 @@ impl Roster {
         }
     }
 
-    fn want_lun(&self, wanted: &mut Wanted, target: &Listed, lun: u16) {
+    fn want_lun(&self, findings: &mut Findings, target: &Listed, lun: u16) {
         let disks = naming::group(target.portals.iter().filter_map(|(portal, section)| {
             Some(Shown {
                 portal,
                 section: &self.scouts[*section].section.portal,
-                identity: self.luns_at(portal, &target.name)?.get(&lun)?,
+                identity: &self.luns_at(portal, &target.name)?.get(&lun)?.identity,
             })
         }));
         let plain = format!("{}/{lun}", target.name);
@@ -279,7 +263,7 @@ impl Roster {
         let names = self.names.assign(&plain, &disks, &known);
         for (disk, name) in disks.iter().zip(names) {
             let Some(name) = name else {
-                wanted.is_waiting = true;
+                findings.is_waiting = true;
                 continue;
             };
             if name != plain {
@@ -292,70 +276,92 @@ impl Roster {
                     ),
                 };
                 let portal = disk.portals[0];
-                (wanted.warnings).insert(format!(
+                (findings.warnings).insert(format!(
                     "discovery keeps {name} at {portal} apart from {plain}: {why}"
                 ));
             }
-            let export = self.export_of(&name, target, lun, disk);
-            wanted.exports.insert(name, Arc::new(export));
+            let config = self.export_of(&name, target, lun, disk);
+            let stays_unique = (self.keys.get(&name).and_then(|name| self.wanted.get(name)))
+                .is_some_and(|export| export.follows_identity);
+            findings.luns.push(FoundLun {
+                is_unique: stays_unique
+                    || config
+                        .identity
+                        .as_ref()
+                        .is_some_and(|own| disk.identity.as_ref() == Ok(own)),
+                size: self.size_of(&name, target, lun, disk),
+                config,
+            });
         }
     }
 
-    pub(super) fn discovered_exports(
-        &mut self,
-        listed: &[Listed],
-    ) -> BTreeMap<String, Arc<config::Export>> {
-        let mut wanted = Wanted::default();
-        // One that has vanished stays while it is in use, since it may be back within `hold`.
-        for name in self.discovered.iter().filter(|name| self.is_in_use(name)) {
-            let config = self.running[name].plan.borrow().config.clone();
-            wanted.exports.insert(name.clone(), config);
-        }
+    /// The keys that were given earlier, and that none of these LUNs has.
+    fn absent_keys(&self, luns: &[FoundLun], listed: &[Listed]) -> Vec<AbsentKey> {
+        let present = BTreeSet::from_iter(luns.iter().map(|lun| &lun.config.name));
+        let is_heard = |target: &Listed| {
+            let mut portals = target.portals.iter();
+            portals.all(|(portal, _)| self.luns_at(portal, &target.name).is_some())
+        };
+        let heard = BTreeMap::from_iter(
+            listed
+                .iter()
+                .map(|target| (target.name.as_str(), is_heard(target))),
+        );
+        let is_list_whole = self.scouts.iter().all(|each| each.targets.is_some());
+        let judge = |(key, identity): (String, _)| AbsentKey {
+            absence: match heard.get(joining::target_of(&key)) {
+                _ if self.is_key_in_use(&key) => Absence::ForNow,
+                Some(true) => Absence::Gone,
+                None if is_list_whole => Absence::Unlisted,
+                _ => Absence::ForNow,
+            },
+            key,
+            identity,
+        };
+        let given = self.names.given().into_iter();
+        given
+            .filter(|(key, _)| !present.contains(key))
+            .map(judge)
+            .collect()
+    }
+
+    pub(super) fn discovered_exports(&mut self, listed: &[Listed]) -> Vec<Wanted> {
+        let mut findings = Findings::default();
         for target in listed {
             let portals = target.portals.iter();
             let shown = portals.filter_map(|(portal, _)| self.luns_at(portal, &target.name));
             for &lun in BTreeSet::from_iter(shown.flat_map(Luns::keys)) {
-                if wanted.exports.len() >= MAX_DISCOVERED {
-                    wanted.warnings.insert(format!(
+                if findings.luns.len() >= MAX_DISCOVERED {
+                    findings.warnings.insert(format!(
                         "discovery found more than {MAX_DISCOVERED} LUNs; the others are skipped"
                     ));
                     break;
                 }
-                self.want_lun(&mut wanted, target, lun);
+                self.want_lun(&mut findings, target, lun);
             }
         }
-        for warning in wanted.warnings.difference(&self.warnings) {
+        let absent = self.absent_keys(&findings.luns, listed);
+        let targets = Vec::from_iter(listed.iter().map(|target| target.name.as_str()));
+        let configured = BTreeSet::from_iter(self.configured.iter().map(|export| &*export.name));
+        let is_configured = |name: &str| configured.contains(name);
+        let exports = joining::join(
+            findings.luns,
+            &absent,
+            &targets,
+            is_configured,
+            &mut findings.warnings,
+        );
+        for warning in findings.warnings.difference(&self.warnings) {
             warn!("{warning}");
         }
-        self.warnings = wanted.warnings;
-        self.discovered = wanted.exports.keys().cloned().collect();
-        self.names.limit(4 * MAX_DISCOVERED, &self.discovered);
-        if wanted.is_waiting && self.head_start.is_none() {
+        self.warnings = findings.warnings;
+        if findings.is_waiting && self.head_start.is_none() {
             let again = self.recorder(|roster, ()| roster.head_start.take().is_some());
             self.head_start = Some(Task::spawn(async move {
                 sleep(HEAD_START).await;
                 again(());
             }));
         }
-        wanted.exports
-    }
-
-    pub(super) fn post_lookouts(&mut self, listed: &[Listed], wishes: &Wishes) {
-        let mut old = std::mem::take(&mut self.lookouts);
-        for target in listed {
-            let places = target.portals.iter();
-            let places = places.map(|(portal, _)| place(portal, &target.name));
-            let remote = self.remote_for(places.collect(), None);
-            for (portal, section) in &target.portals {
-                let options = &self.scouts[*section].section.options.session;
-                let session = wishes.session(&remote, portal, &target.name, options);
-                let place = place(portal, &target.name);
-                let lookout = match old.remove(&place) {
-                    Some(same) if Arc::ptr_eq(&same.session, &session) => same,
-                    other => self.start_lookout(session, other.and_then(|each| each.luns)),
-                };
-                self.lookouts.insert(place, lookout);
-            }
-        }
+        exports
     }
 }

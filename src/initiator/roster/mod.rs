@@ -1,6 +1,9 @@
 //! Which exports there should be, from the config and from discovery, and bringing that about.
 
 mod discovered;
+mod joining;
+mod lookouts;
+mod succession;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
@@ -8,14 +11,18 @@ use std::sync::{Arc, Mutex, Weak};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinHandle};
 
-use self::discovered::{Lookout, Scouted};
-use super::export::{self, Plan, Running, is_continued};
+use self::discovered::{MAX_DISCOVERED, Scouted};
+use self::joining::Wanted;
+pub use self::joining::pick_evenly;
+use self::lookouts::Lookout;
+pub use self::lookouts::{DiscoveredTarget, Discovery};
+use super::export::{self, Plan, Running};
+use super::lock;
 use super::naming::Names;
 use super::overrides::Overrides;
 use super::remote::{Context, Remote};
 use super::session::Session;
 use super::view::Export;
-use super::{lock, scout};
 use crate::config::{self, Discover, LunAddress, Portal, SessionOptions, TargetName};
 
 /// Ends a task when dropped.
@@ -46,7 +53,11 @@ pub struct Roster {
     configured: Vec<Arc<config::Export>>,
     scouts: Vec<Scouted>,
     lookouts: BTreeMap<Place, Lookout>,
-    discovered: BTreeSet<String>,
+    /// By name. Each is running.
+    wanted: BTreeMap<String, Wanted>,
+    /// For each other name of an export, and for each key of a discovered LUN, the export's name.
+    aliases: BTreeMap<String, String>,
+    keys: BTreeMap<String, String>,
     pub names: Names,
     /// Reconciles again once portals that are listed first have had their time.
     head_start: Option<Task>,
@@ -97,7 +108,9 @@ impl Roster {
                 configured: Vec::new(),
                 scouts: Vec::new(),
                 lookouts: BTreeMap::new(),
-                discovered: BTreeSet::new(),
+                wanted: BTreeMap::new(),
+                aliases: BTreeMap::new(),
+                keys: BTreeMap::new(),
                 names: Names::default(),
                 head_start: None,
                 warnings: BTreeSet::new(),
@@ -116,62 +129,45 @@ impl Roster {
             .map(|(name, running)| (name, &running.export))
     }
 
+    /// The name that an export goes by, given any of its names.
+    fn own_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.aliases.get(name).map_or(name, String::as_str)
+    }
+
     pub fn export(&self, name: &str) -> Option<&Export> {
-        self.running.get(name).map(|running| &running.export)
+        Some(&self.running.get(self.own_name(name))?.export)
+    }
+
+    /// A device keeps its disk when its name in lower case has gone to a target that spells it so.
+    pub fn export_of_device(&self, name: &str, identity: &str) -> Option<&Export> {
+        let has_disk = |export: &&Export| {
+            let view = export.view.borrow();
+            view.device
+                .as_ref()
+                .is_some_and(|disk| disk.identity == identity)
+        };
+        let named = self.export(name);
+        let respelled = || {
+            self.spelled_otherwise(name)
+                .map(|other| &self.running[other].export)
+                .find(has_disk)
+        };
+        named.filter(has_disk).or_else(respelled).or(named)
+    }
+
+    /// The discovered exports whose names are this one, but with capitals.
+    fn spelled_otherwise(&self, name: &str) -> impl Iterator<Item = &String> {
+        let discovered = self.wanted.iter().filter(|(_, each)| each.is_discovered());
+        let names = discovered.map(|(name, _)| name);
+        names.filter(move |other| *other != name && other.to_lowercase() == name)
+    }
+
+    fn is_discovered(&self, name: &str) -> bool {
+        self.wanted.get(name).is_some_and(Wanted::is_discovered)
     }
 
     pub fn discovers(&self) -> bool {
         !self.scouts.is_empty()
-    }
-
-    pub fn discovery(&self) -> Vec<(Portal, scout::Progress)> {
-        let describe =
-            |each: &Scouted| (each.section.portal.clone(), each.progress.borrow().clone());
-        self.scouts.iter().map(describe).collect()
-    }
-
-    pub fn successor(
-        &self,
-        name: &str,
-        exports: &[config::Export],
-        sections: &[Discover],
-    ) -> Option<config::Export> {
-        let old = self.running.get(name)?.plan.borrow().config.clone();
-        if let Some(new) = exports.iter().find(|new| new.name == name) {
-            return is_continued(&old, new).then(|| new.clone());
-        }
-        let found_it = |each: &&Scouted| {
-            old.paths.iter().any(|path| {
-                let plain = format!("{}/{}", path.target, path.lun);
-                each.lists(path) && (name == plain || self.discovered.contains(name))
-            })
-        };
-        let finders = Vec::from_iter(
-            self.scouts
-                .iter()
-                .filter(found_it)
-                .map(|each| &each.section.portal),
-        );
-        let options = match sections
-            .iter()
-            .find(|section| finders.contains(&&section.portal))
-        {
-            Some(section) => &section.options,
-            // Its target has vanished, and it stays while it is in use.
-            None if finders.is_empty()
-                && !sections.is_empty()
-                && self.discovered.contains(name) =>
-            {
-                &old.options
-            }
-            None => return None,
-        };
-        Some(config::Export {
-            attach: false,
-            identity: None,
-            options: options.clone(),
-            ..(*old).clone()
-        })
     }
 
     pub fn apply(&mut self, exports: &[config::Export], sections: &[Discover]) {
@@ -221,17 +217,32 @@ impl Roster {
         wishes: &'a Wishes,
     ) -> &'a SessionOptions {
         let listed = wishes.discovered.get(&place(&path.portal, &path.target));
-        let listed = listed.filter(|_| self.discovered.contains(&export.name));
+        let listed = listed.filter(|_| self.is_discovered(&export.name));
         listed.unwrap_or(&export.options.session)
+    }
+
+    fn index_names(&mut self) {
+        (self.aliases, self.keys) = Default::default();
+        for (name, export) in &self.wanted {
+            let aliases = export
+                .aliases
+                .iter()
+                .filter(|alias| !self.wanted.contains_key(*alias));
+            (self.aliases).extend(aliases.map(|alias| (alias.clone(), name.clone())));
+            (self.keys).extend(export.keys.iter().map(|key| (key.clone(), name.clone())));
+        }
+        (self.names).limit(4 * MAX_DISCOVERED, |key| self.keys.contains_key(key));
     }
 
     pub fn reconcile(&mut self) {
         let listed = self.listed_targets();
-        let mut wanted = self.discovered_exports(&listed);
-        for export in &self.configured {
-            self.discovered.remove(&export.name);
-            wanted.insert(export.name.clone(), export.clone());
-        }
+        let discovered = self.discovered_exports(&listed);
+        let configured = self.configured.iter().cloned().map(Wanted::configured);
+        // A configured export takes the place of a discovered one of its name.
+        let wanted = discovered.into_iter().chain(configured);
+        let wanted = wanted.map(|export| (export.config.name.clone(), export));
+        let (mut old, removed) = self.pass_on(wanted.collect());
+        self.index_names();
         let mut wishes = Wishes {
             discovered: self.listed_places(&listed),
             all: BTreeMap::new(),
@@ -239,7 +250,7 @@ impl Roster {
         for (place, options) in wishes.discovered.clone() {
             wishes.add(place, &options);
         }
-        for export in wanted.values() {
+        for export in self.wanted.values().map(|each| &each.config) {
             for path in &export.paths {
                 let options = self.session_options(export, path, &wishes).clone();
                 wishes.add(place(&path.portal, &path.target), &options);
@@ -248,22 +259,20 @@ impl Roster {
         self.remotes.retain(|_, remote| remote.strong_count() > 0);
         self.retiring.retain(|each| !each.is_finished());
 
-        let stays = |(name, running): &(String, Running)| {
-            let new = wanted.get(name);
-            new.is_some_and(|new| is_continued(&running.plan.borrow().config, new))
-        };
-        let (mut old, removed): (BTreeMap<_, _>, _) = std::mem::take(&mut self.running)
-            .into_iter()
-            .partition(stays);
         let mut views = lock(&self.context.retiring);
         views.retain(|view| view.has_changed().is_ok());
-        for running in removed.into_values() {
+        for running in removed {
             views.push(running.export.view);
             self.retiring.push(running.task);
         }
         drop(views);
-        for (name, config) in wanted {
-            let config = self.overrides.apply(config);
+        self.gather_targets(&listed, &old);
+        let configs = Vec::from_iter(self.wanted.values().map(|each| each.config.clone()));
+        for config in configs {
+            let name = config.name.clone();
+            let config = self
+                .overrides
+                .apply(config, || self.spelled_otherwise(&name).next().is_none());
             let running = self.run(old.remove(&name), config, &wishes);
             self.running.insert(name, running);
         }

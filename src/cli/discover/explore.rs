@@ -1,0 +1,279 @@
+//! Finds out with which settings a portal and its targets let us in, and what they have.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use tokio::time::timeout;
+
+use super::{Lun, Target, warn};
+use crate::config::{Chap, LunAddress, Portal, SessionOptions, TargetName, Transport};
+use crate::initiator::discovery::{Discoverer, Found, FoundTarget, survey, targets_at_once};
+use crate::initiator::{Caller, Disk, Failure, Login};
+use crate::proto::login::{LoginError, Status};
+
+/// How long a target's first portal is waited for, before the others are tried too.
+const HEAD_START: Duration = Duration::from_secs(1);
+
+/// Without `own_chap`, the sessions' secret is tried. Many portals do not guard discovery, and then
+/// refuse a secret or cannot prove themselves.
+pub async fn targets_at(
+    caller: &Arc<Caller>,
+    portal: &Portal,
+    options: &SessionOptions,
+    own_chap: Option<&Chap>,
+) -> Result<Found, String> {
+    let ask = async |chap| {
+        Discoverer::new(caller.clone(), portal, options, chap)
+            .find_targets()
+            .await
+    };
+    let failure = match ask(own_chap.or(options.chap.as_ref())).await {
+        Ok(found) => return Ok(found),
+        Err(failure) => failure,
+    };
+    let is_chap_in_question = match &failure.login {
+        // Otherwise its proof was wrong, or the flags are.
+        Some(error) => !matches!(
+            error,
+            LoginError::MutualChapFailed | LoginError::Reflected | LoginError::SameSecret
+        ),
+        None => false,
+    };
+    let Some(chap) = options
+        .chap
+        .as_ref()
+        .filter(|_| own_chap.is_none() && is_chap_in_question)
+    else {
+        return Err(failure.message);
+    };
+    let found = ask(None).await.map_err(|_| {
+        format!("{failure}; if discovery has a secret of its own, give that with --discovery-user")
+    })?;
+    if failure.login != Some(LoginError::MutualChapSkipped) {
+        warn(format_args!(
+            "{portal} refuses this secret for discovery, so the list has only what it shows without one"
+        ));
+    } else if chap.target.is_some() {
+        warn(format_args!(
+            "{portal} does not authenticate discovery, so its list is unproven"
+        ));
+    }
+    Ok(found)
+}
+
+struct Surveyed<'a> {
+    portal: &'a Portal,
+    options: SessionOptions,
+    disks: Vec<(u16, Result<Disk, Failure>)>,
+}
+
+/// The settings that may get past this refusal. The proof of mutual CHAP is never given up.
+fn alternatives(
+    failure: &Failure,
+    portal: &Portal,
+    options: &SessionOptions,
+) -> Vec<SessionOptions> {
+    let with_digests = |(header, data): (bool, bool)| SessionOptions {
+        header_digest: options.header_digest || header,
+        data_digest: options.data_digest || data,
+        ..options.clone()
+    };
+    let is_one_way = options
+        .chap
+        .as_ref()
+        .is_some_and(|chap| chap.target.is_none());
+    match &failure.login {
+        Some(LoginError::DigestRequired(kind)) => {
+            vec![with_digests((*kind == "header", *kind == "data"))]
+        }
+        Some(LoginError::Refused(Status::INITIATOR_ERROR))
+            if portal.transport == Transport::Iscsi =>
+        {
+            [(true, false), (true, true), (false, true)]
+                .map(with_digests)
+                .into()
+        }
+        Some(LoginError::Refused(Status::AUTHENTICATION_FAILED)) if is_one_way => {
+            vec![SessionOptions {
+                chap: None,
+                ..options.clone()
+            }]
+        }
+        _ => Vec::new(),
+    }
+}
+
+async fn survey_at<'a>(
+    caller: &Arc<Caller>,
+    portal: &'a Portal,
+    name: &TargetName,
+    options: &SessionOptions,
+) -> Result<Surveyed<'a>, (&'a Portal, Failure)> {
+    let (mut candidates, mut failures) = (vec![options.clone()], Vec::new());
+    while let Some(options) = candidates.get(failures.len()).cloned() {
+        let login = Login::new(
+            caller.clone(),
+            portal.clone(),
+            name.clone(),
+            options.clone(),
+            0,
+        );
+        let failure = match survey(&login).await {
+            Ok(disks) => {
+                return Ok(Surveyed {
+                    portal,
+                    options,
+                    disks,
+                });
+            }
+            Err(failure) => failure,
+        };
+        for other in alternatives(&failure, portal, &options) {
+            if !candidates.contains(&other) {
+                candidates.push(other);
+            }
+        }
+        failures.push(failure);
+    }
+    // A missing digest has been made up for, so it is not the cause.
+    let is_cause =
+        |failure: &Failure| !matches!(failure.login, Some(LoginError::DigestRequired(_)));
+    let cause = failures.iter().position(is_cause).unwrap_or_default();
+    Err((portal, failures.swap_remove(cause)))
+}
+
+/// Looks through the first portal that lets us in.
+async fn survey_any<'a>(
+    caller: &Arc<Caller>,
+    target: &'a FoundTarget,
+    options: &SessionOptions,
+) -> Result<Surveyed<'a>, String> {
+    let mut waiting =
+        (target.portals.iter()).map(|portal| survey_at(caller, portal, &target.name, options));
+    let mut attempts = FuturesUnordered::from_iter(waiting.next());
+    let mut answer = timeout(HEAD_START, attempts.next()).await.ok().flatten();
+    attempts.extend(waiting);
+    let mut failures = Vec::new();
+    loop {
+        match answer {
+            Some(Ok(surveyed)) => return Ok(surveyed),
+            Some(Err(failure)) => failures.push(failure),
+            None => {}
+        }
+        answer = attempts.next().await;
+        if answer.is_none() {
+            break;
+        }
+    }
+    // A refusal says more than silence.
+    let order = |portal: &Portal| target.portals.iter().position(|each| each == portal);
+    let clearest =
+        (failures.iter()).min_by_key(|(portal, failure)| (failure.login.is_none(), order(portal)));
+    let (portal, failure) = clearest.expect("a target has a portal");
+    let advice = match failure.login {
+        Some(LoginError::MutualChapSkipped) => {
+            "; if the secret is for discovery alone, give it with --discovery-user"
+        }
+        _ => "",
+    };
+    Err(format!("{portal}/{}: {failure}{advice}", target.name))
+}
+
+/// An export checks each path's identity. That tells another server's disk apart only if it is unique.
+fn paths_of(
+    disk: &Disk,
+    seen_at: &LunAddress,
+    portals: &[Portal],
+    warnings: &mut Vec<String>,
+) -> Vec<String> {
+    let Some(ambiguity) = disk.nameplate.ambiguity() else {
+        let through = |portal: &Portal| LunAddress {
+            portal: portal.clone(),
+            ..seen_at.clone()
+        };
+        return portals
+            .iter()
+            .map(|each| through(each).to_string())
+            .collect();
+    };
+    let consequence = match portals {
+        [_] => "a swapped disk would go unnoticed",
+        _ => "the target's other portals may lead to other disks, and are left out of its paths",
+    };
+    warnings.push(format!(
+        "{seen_at} {ambiguity}, so {consequence}; {}",
+        ambiguity.remedy()
+    ));
+    vec![seen_at.to_string()]
+}
+
+async fn describe(
+    caller: &Arc<Caller>,
+    found: &FoundTarget,
+    options: &SessionOptions,
+) -> (Target, Vec<String>) {
+    let mut target = Target {
+        name: found.name.to_string(),
+        portals: found.portals.iter().map(Portal::to_string).collect(),
+        luns: Vec::new(),
+        error: None,
+        options: options.clone(),
+    };
+    let mut warnings = Vec::new();
+    let surveyed = match survey_any(caller, found, options).await {
+        Ok(surveyed) => surveyed,
+        Err(cause) => {
+            return (
+                Target {
+                    error: Some(cause),
+                    ..target
+                },
+                warnings,
+            );
+        }
+    };
+    if options.chap.is_some() && surveyed.options.chap.is_none() {
+        warnings.push(format!(
+            "{} refuses this secret, and admits this initiator without one",
+            found.name
+        ));
+    }
+    target.options = surveyed.options;
+    for (lun, disk) in surveyed.disks {
+        let address = LunAddress {
+            portal: surveyed.portal.clone(),
+            target: found.name.clone(),
+            lun,
+        };
+        match disk {
+            Err(failure) => warnings.push(format!("skipped {address}: {failure}")),
+            Ok(disk) => target.luns.push(Lun {
+                lun,
+                paths: paths_of(&disk, &address, &found.portals, &mut warnings),
+                size: disk.capacity.size,
+                block_size: disk.capacity.block_size,
+                read_only: disk.mode.write_protected,
+                is_unique: disk.nameplate.ambiguity().is_none(),
+                identity: disk.nameplate.identity.map(|identity| identity.text),
+            }),
+        }
+    }
+    (target, warnings)
+}
+
+/// In the order of their names, each with its warnings. Dead targets are waited for together.
+pub async fn describe_all(
+    caller: &Arc<Caller>,
+    transport: Transport,
+    found: &[FoundTarget],
+    options: &SessionOptions,
+) -> Vec<(Target, Vec<String>)> {
+    let surveys = stream::iter(found).map(|target| describe(caller, target, options));
+    let mut described: Vec<_> = surveys
+        .buffer_unordered(targets_at_once(transport))
+        .collect()
+        .await;
+    described.sort_by(|(one, _), (other, _)| one.name.cmp(&other.name));
+    described
+}

@@ -1,0 +1,115 @@
+//! What was found, as a table or as `[[export]]` sections.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::path::{self, PathBuf};
+
+use toml::Value;
+
+use super::{Listing, Lun, Target, warn};
+use crate::cli::tool::LoginFlags;
+use crate::initiator::pick_evenly;
+use crate::text::format_size;
+
+pub fn table(out: &mut impl Write, listing: &Listing) -> io::Result<()> {
+    if listing.targets.is_empty() {
+        writeln!(out, "no target is open to this initiator")?;
+    }
+    for target in &listing.targets {
+        writeln!(out, "{}", target.name)?;
+        for portal in &target.portals {
+            writeln!(out, "  portal {portal}")?;
+        }
+        for lun in &target.luns {
+            writeln!(
+                out,
+                "  LUN {:<4} {:>9}  blocks of {:<5} {}{}",
+                lun.lun,
+                format_size(lun.size),
+                lun.block_size,
+                lun.identity.as_deref().unwrap_or("no identity"),
+                if lun.read_only { "  read-only" } else { "" }
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn chap_table(flags: &LoginFlags) -> io::Result<toml::Table> {
+    let mut table = toml::Table::new();
+    let mut add = |prefix: &str, user: &Option<String>, file: &Option<PathBuf>| {
+        if let Some((user, file)) = user.as_deref().zip(file.as_ref()) {
+            let file = path::absolute(file)?;
+            table.insert(format!("{prefix}user"), user.into());
+            table.insert(
+                format!("{prefix}secret_file"),
+                (&*file.to_string_lossy()).into(),
+            );
+        }
+        io::Result::Ok(())
+    };
+    add("", &flags.user, &flags.secret_file)?;
+    add("target_", &flags.target_user, &flags.target_secret_file)?;
+    Ok(table)
+}
+
+/// The LUNs that are one disk, and that one export can log in to with its settings.
+fn disks(listing: &Listing) -> Vec<Vec<(&Target, &Lun)>> {
+    let mut disks: Vec<Vec<(&Target, &Lun)>> = Vec::new();
+    let mut by_identity = BTreeMap::new();
+    for target in &listing.targets {
+        for lun in &target.luns {
+            let identity = lun.identity.as_ref().filter(|_| lun.is_unique);
+            let index =
+                identity.map(|identity| *by_identity.entry(identity).or_insert(disks.len()));
+            if let Some(disk) = index.and_then(|index| disks.get_mut(index)) {
+                let (first_target, first) = disk[0];
+                let why = if (first.size, first.block_size) != (lun.size, lun.block_size) {
+                    "another size, so they are two disks; give each an identity of its own"
+                } else if first_target.options != target.options {
+                    "needs other CHAP or digest settings; use only one of the two exports"
+                } else {
+                    disk.push((target, lun));
+                    continue;
+                };
+                warn(format_args!(
+                    "{}/{} has the identity of {}/{}, but {why}",
+                    target.name, lun.lun, first_target.name, first.lun
+                ));
+            }
+            disks.push(vec![(target, lun)]);
+        }
+    }
+    disks
+}
+
+pub fn config(out: &mut impl Write, listing: &Listing, flags: &LoginFlags) -> io::Result<()> {
+    let chap = chap_table(flags)?;
+    let mut seen = BTreeSet::new();
+    let lowered = (listing.targets.iter()).map(|target| target.name.to_lowercase());
+    let mistakable = BTreeSet::from_iter(lowered.filter(|name| !seen.insert(name.clone())));
+    for disk in disks(listing) {
+        let (target, lun) = disk[0];
+        // As a [[discover]] section would name it.
+        let name = Some(target.name.to_lowercase()).filter(|name| !mistakable.contains(name));
+        let name = format!("{}/{}", name.as_ref().unwrap_or(&target.name), lun.lun);
+        let paths = Vec::from_iter(disk.iter().flat_map(|(_, lun)| lun.paths.clone()));
+        writeln!(out, "[[export]]  # {}", format_size(lun.size))?;
+        writeln!(out, "name = {}", Value::from(name))?;
+        writeln!(out, "paths = {}", Value::from(pick_evenly(&paths)))?;
+        if let Some(identity) = lun.identity.as_deref() {
+            writeln!(out, "identity = {}", Value::from(identity))?;
+        }
+        if target.options.chap.is_some() {
+            writeln!(out, "chap = {}", Value::from(chap.clone()))?;
+        }
+        if target.options.header_digest {
+            writeln!(out, "header_digest = true")?;
+        }
+        if target.options.data_digest {
+            writeln!(out, "data_digest = true")?;
+        }
+        writeln!(out)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,166 @@
+//! The names of targets and initiators: iSCSI names and SRP identifiers.
+//!
+//! The standard has iSCSI names ignore case, but tgt, LIO and others compare bytes, and can have two
+//! targets that differ in nothing else. So a name keeps its spelling.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::net::IpAddr;
+
+use super::{Invalid, Transport};
+use crate::proto::login::MAX_NAME_LENGTH;
+use crate::text::{is_unprintable, quote};
+
+/// The name of a remote target: an iSCSI name, or an SRP target port ID as 32 hex digits.
+#[derive(Clone, Debug)]
+pub struct TargetName {
+    text: String,
+    is_srp: bool,
+    /// The target is known to spell it so. Otherwise the user may have added the capitals.
+    pub is_certain: bool,
+}
+
+impl TargetName {
+    pub fn parse(transport: Transport, text: &str) -> Result<Self, Invalid> {
+        let is_srp = transport.is_srp();
+        let text = if is_srp {
+            let guid_twice = parse_hex_id::<8>(text).map(|guid| hex::encode(guid).repeat(2));
+            let port_id = guid_twice.or_else(|| parse_hex_id::<16>(text).map(hex::encode));
+            port_id.ok_or_else(|| {
+                Invalid::new(
+                    format!("{} is not an SRP target", quote(text)),
+                    "after the host, give the target's GUID (16 hex digits) or its port ID (32)",
+                )
+            })?
+        } else {
+            // Targets in the field carry names that the standard forbids, so any word will do.
+            check_name_shape(text)?;
+            text.to_owned()
+        };
+        Ok(Self {
+            text,
+            is_srp,
+            is_certain: false,
+        })
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Session IDs, labels of devices and of metrics, and records are made of this form.
+    pub fn lower_case(&self) -> String {
+        self.text.to_lowercase()
+    }
+
+    /// An SRP port ID that is one GUID twice is written as that GUID.
+    pub(super) fn in_address(&self) -> &str {
+        match self.text.split_at_checked(16) {
+            Some((extension, guid)) if self.is_srp && extension == guid => guid,
+            _ => &self.text,
+        }
+    }
+
+    /// The target port ID, for a name that was parsed for SRP.
+    pub fn srp_port_id(&self) -> Option<[u8; 16]> {
+        parse_hex_id(&self.text)
+    }
+}
+
+impl PartialEq for TargetName {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for TargetName {}
+
+impl Hash for TargetName {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.text.hash(state);
+    }
+}
+
+impl fmt::Display for TargetName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}
+
+/// Checks the name of one of our own targets.
+pub(super) fn parse_own_target_name(text: &str) -> Result<String, Invalid> {
+    check_name_shape(text)?;
+    let name = text.to_lowercase();
+    check_name_shape(&name)?;
+    match name.split_once('.') {
+        Some(("iqn" | "eui" | "naa", rest))
+            if !rest.is_empty() && !rest.contains(['/', '*', ',']) =>
+        {
+            Ok(text.to_owned())
+        }
+        _ => Err(Invalid::new(
+            format!("{} is not an iSCSI name", quote(text)),
+            "write one such as \"iqn.2026-01.com.example:store\", without '/', '*' or ','",
+        )),
+    }
+}
+
+/// Checks an initiator's name, which can be any word. It takes open-iscsi's whole line too.
+pub fn parse_iscsi_name(text: &str) -> Result<String, Invalid> {
+    let name = text.strip_prefix("InitiatorName=").unwrap_or(text);
+    check_name_shape(name)?;
+    // Other targets take these in their access lists, and here they would silently match nobody.
+    let address = name.split('/').next().unwrap_or_default();
+    let kind = if name.contains('*') {
+        "a pattern"
+    } else if name.contains(',') {
+        "a list"
+    } else if name == "ALL" {
+        "a keyword of other targets"
+    } else if address.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() {
+        "a network address"
+    } else if parse_hex_id::<8>(name).is_some() && name.starts_with("0x") {
+        "an SRP GUID"
+    } else {
+        return Ok(name.to_owned());
+    };
+    Err(Invalid::new(
+        format!("{} is {kind}, not an iSCSI name", quote(text)),
+        "write one whole name, such as \"iqn.2026-01.com.example:host1\"",
+    ))
+}
+
+/// Exactly `N` bytes in hex, with or without `0x` and with or without colons.
+pub fn parse_hex_id<const N: usize>(text: &str) -> Option<[u8; N]> {
+    let digits = text
+        .strip_prefix("0x")
+        .or(text.strip_prefix("0X"))
+        .unwrap_or(text);
+    let mut id = [0; N];
+    hex::decode_to_slice(digits.replace(':', ""), &mut id).ok()?;
+    Some(id)
+}
+
+/// An SRP GUID or port ID as the config and Linux's configfs spell it.
+pub fn format_hex_id(id: &[u8]) -> String {
+    format!("0x{}", hex::encode(id))
+}
+
+fn check_name_shape(name: &str) -> Result<(), Invalid> {
+    let problem = if name.is_empty() {
+        "is empty".into()
+    } else if name.len() > MAX_NAME_LENGTH {
+        format!("is longer than {MAX_NAME_LENGTH} bytes")
+    } else if name
+        .chars()
+        .any(|each| each.is_whitespace() || is_unprintable(each))
+    {
+        "holds a space or an invisible character".into()
+    } else {
+        return Ok(());
+    };
+    Err(Invalid::new(
+        format!("the name {} {problem}", quote(name)),
+        "an iSCSI name looks like \"iqn.2026-01.com.example:store\"",
+    ))
+}

@@ -1,0 +1,66 @@
+//! Who this host is to its targets.
+
+use sha2::{Digest, Sha256};
+use tokio::sync::watch;
+
+use super::spelling::ProvenSpellings;
+use crate::config::{Portal, format_hex_id};
+use crate::engine::Engine;
+use crate::state::HostIdentity;
+
+/// Who logs in, and with what.
+pub struct Caller {
+    pub engine: Engine,
+    /// Only its initiator name ever changes.
+    pub(super) identity: watch::Sender<HostIdentity>,
+    pub(super) proven: ProvenSpellings,
+    /// A tool runs beside a daemon of the same identity, and must not evict its sessions.
+    pub(super) is_tool: bool,
+}
+
+impl Caller {
+    pub fn new(engine: Engine, identity: HostIdentity) -> Self {
+        Self {
+            engine,
+            identity: watch::Sender::new(identity),
+            proven: ProvenSpellings::default(),
+            is_tool: false,
+        }
+    }
+
+    /// For `discover`, `perf`, `doctor` and the plugin: the host's name, but sessions of its own.
+    pub fn tool(engine: Engine, identity: HostIdentity) -> Result<Self, getrandom::Error> {
+        let identity = HostIdentity {
+            isid_seed: getrandom::u64()?,
+            ..identity
+        };
+        Ok(Self {
+            is_tool: true,
+            ..Self::new(engine, identity)
+        })
+    }
+
+    pub fn identity(&self) -> HostIdentity {
+        self.identity.borrow().clone()
+    }
+
+    /// Who this host is to that portal, as the ledger has it.
+    pub fn name_at(&self, portal: &Portal) -> String {
+        let identity = self.identity.borrow();
+        match portal.transport.is_srp() {
+            true => format_hex_id(&identity.srp_port_id),
+            false => identity.initiator_name.to_lowercase(),
+        }
+    }
+
+    /// The same for one path in every run and release, so that a login ends whatever an earlier one
+    /// left. `copy` tells apart sessions to one portal and target, however that is spelled.
+    pub fn session_id(&self, portal: &Portal, target: &str, copy: u16) -> [u8; 6] {
+        let hash = Sha256::new()
+            .chain_update(self.identity.borrow().isid_seed.to_be_bytes())
+            .chain_update(format!("{portal}/{}/{copy}", target.to_lowercase()))
+            .finalize();
+        // 0x80 marks an ISID as random.
+        [0x80, hash[0], hash[1], hash[2], hash[3], hash[4]]
+    }
+}

@@ -1,0 +1,209 @@
+//! Which targets a portal has, where each is reached, and which of its LUNs are disks.
+
+mod reach;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use self::reach::Routes;
+use super::probe::{Disk, Prober, disks_among, list_luns};
+use super::spelling::{initiator_names, may_be_due_to_a_name};
+use super::{Caller, Failure, Login, iscsi};
+use crate::config::{Chap, MAX_PATHS, Portal, SessionOptions, TargetName, Transport};
+use crate::engine::Peer;
+use crate::proto::send_targets::Listing;
+use crate::proto::target_address::TargetAddress;
+
+/// Each costs a session and an arena, so a portal cannot be allowed to name any number.
+const MAX_TARGETS: usize = 4096;
+const MAX_MISNAMED: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct FoundTarget {
+    pub name: TargetName,
+    /// The portal that was asked comes first, if it is among them.
+    pub portals: Vec<Portal>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Found {
+    pub targets: Vec<FoundTarget>,
+    /// What was skipped, and why.
+    pub warnings: Vec<String>,
+    /// For each target whose name cannot be used, why not.
+    pub misnamed: Vec<String>,
+    /// The targets that were reached at none of their listed portals, and so are used at the asked one.
+    pub forwarded: Vec<TargetName>,
+    /// Some target was not reached at its listed portals, which may yet come up.
+    pub is_provisional: bool,
+}
+
+impl Found {
+    /// Says that listed addresses were passed over, if any were.
+    pub fn note_on_forwarding(&self) -> Option<String> {
+        let others = match self.forwarded.len().checked_sub(1)? {
+            0 => String::new(),
+            more => format!(" and {more} more"),
+        };
+        Some(format!(
+            "the addresses that it lists for {}{others} do not lead there, as behind a NAT; using this portal instead",
+            self.forwarded[0]
+        ))
+    }
+}
+
+/// How many targets are tried side by side. On an RDMA device, each login pins memory.
+pub fn targets_at_once(transport: Transport) -> usize {
+    if transport.uses_verbs() { 8 } else { 64 }
+}
+
+/// Where a listed address is from here, or `None` if it means something only on the target's own host.
+fn locate(listed: &TargetAddress, asked: &Portal, reached: SocketAddr) -> Option<Portal> {
+    let host = match listed.host.parse::<IpAddr>() {
+        Ok(ip) if ip.is_unspecified() || ip.to_canonical() == reached.ip().to_canonical() => {
+            &asked.host
+        }
+        Ok(ip) if ip.is_loopback() && !reached.ip().is_loopback() => return None,
+        Ok(IpAddr::V6(ip)) if ip.is_unicast_link_local() => return None,
+        _ => &listed.host,
+    };
+    Some(Portal {
+        transport: asked.transport,
+        host: host.clone(),
+        port: listed.port,
+    })
+}
+
+/// Asks one portal for its targets, as often as it is told to.
+pub struct Discoverer {
+    caller: Arc<Caller>,
+    portal: Portal,
+    /// For sessions with the targets.
+    options: SessionOptions,
+    /// For the discovery session.
+    chap: Option<Chap>,
+    routes: Routes,
+}
+
+impl Discoverer {
+    pub fn new(
+        caller: Arc<Caller>,
+        portal: &Portal,
+        options: &SessionOptions,
+        chap: Option<&Chap>,
+    ) -> Self {
+        Self {
+            caller,
+            portal: portal.clone(),
+            options: options.clone(),
+            chap: chap.cloned(),
+            routes: Routes::default(),
+        }
+    }
+
+    /// A portal lists only the targets that admit the caller, and that can depend on its spelling.
+    async fn ask(&self, portal: &Portal) -> Result<(Listing, SocketAddr), Failure> {
+        let Self {
+            caller,
+            options,
+            chap,
+            ..
+        } = self;
+        let identity = caller.identity();
+        // Other sections may be asking this portal too, and must not replace this session.
+        let asker = match *portal == self.portal {
+            true => String::new(),
+            false => self.portal.to_string(),
+        };
+        let isid = caller.session_id(portal, &asker, 0);
+        let mut outcome: Option<Result<(Listing, SocketAddr), Failure>> = None;
+        for name in initiator_names(&identity) {
+            match &outcome {
+                Some(Ok((listing, _)))
+                    if !listing.targets.is_empty() && !identity.prefers_lower_case =>
+                {
+                    break;
+                }
+                Some(Err(failure)) if !may_be_due_to_a_name(failure) => break,
+                _ => {}
+            }
+            let answer =
+                iscsi::send_targets(caller, portal, &name, options, chap.as_ref(), isid).await;
+            match (&mut outcome, answer) {
+                (Some(Ok((listing, _))), Ok((more, _))) => listing.targets.extend(more.targets),
+                (Some(_), Err(refusal)) if may_be_due_to_a_name(&refusal) => {}
+                (_, answer) => outcome = Some(answer),
+            }
+        }
+        outcome.expect("a name has a spelling")
+    }
+
+    pub async fn find_targets(&mut self) -> Result<Found, Failure> {
+        // What it found could not be logged in to, so no export would be there to show the cause.
+        if let Some(cause) = self.options.chap.as_ref().and_then(Chap::why_unusable) {
+            return Err(Failure::lasting(cause));
+        }
+        let (listing, reached) = self.ask(&self.portal).await?;
+        let mut found = read_listing(listing, &self.portal, reached);
+        self.choose_routes(&mut found).await;
+        Ok(found)
+    }
+}
+
+fn read_listing(listing: Listing, asked: &Portal, reached: SocketAddr) -> Found {
+    let mut found = Found {
+        warnings: listing.warnings,
+        ..Found::default()
+    };
+    let mut targets = BTreeMap::<String, FoundTarget>::new();
+    for entry in listing.targets {
+        let mut name = match TargetName::parse(asked.transport, &entry.name) {
+            Ok(name) if targets.len() < MAX_TARGETS => name,
+            Ok(_) => {
+                let warning = format!("skipped the targets after the first {MAX_TARGETS}");
+                found.warnings.push(warning);
+                break;
+            }
+            Err(invalid) => {
+                if found.misnamed.len() < MAX_MISNAMED {
+                    found.warnings.push(format!("skipped a target: {invalid}"));
+                    found.misnamed.push(invalid.to_string());
+                }
+                continue;
+            }
+        };
+        name.is_certain = true;
+        let portals = Vec::new();
+        let target = targets
+            .entry(name.to_string())
+            .or_insert(FoundTarget { name, portals });
+        let addresses = entry.addresses.iter();
+        for portal in addresses.filter_map(|each| locate(each, asked, reached)) {
+            if !target.portals.contains(&portal) {
+                target.portals.push(portal);
+                target.portals.sort_by_key(|each| each != asked);
+                target.portals.truncate(MAX_PATHS);
+            }
+        }
+    }
+    for mut target in targets.into_values() {
+        if target.portals.is_empty() {
+            target.portals.push(asked.clone());
+        }
+        found.targets.push(target);
+    }
+    found
+}
+
+/// Logs in, looks at every disk, and logs out.
+pub async fn survey(login: &Login) -> Result<Vec<(u16, Result<Disk, Failure>)>, Failure> {
+    let peer = Peer::create(login.caller.engine.place(), 1).await?;
+    let link = login.run(&peer).await?.link;
+    let mut disks = Vec::new();
+    for (number, lun) in disks_among(&link, list_luns(&link).await?.as_ref()).await? {
+        disks.push((number, Prober::new(&link, lun).disk().await));
+    }
+    super::session::log_out(&link).await;
+    Ok(disks)
+}

@@ -1,0 +1,139 @@
+//! Behind a NAT or a port forward, a portal lists addresses of its own network. From here they lead
+//! nowhere, or to another server. Such a target is used at the portal that was asked.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
+
+use futures_util::stream::{self, StreamExt};
+use tokio::time::timeout;
+
+use super::{Discoverer, Found, FoundTarget, targets_at_once};
+use crate::config::Portal;
+use crate::engine::Peer;
+use crate::initiator::session::log_out;
+use crate::initiator::{Failure, Login};
+use crate::proto::login::LoginError;
+
+/// For all listed portals together. A private address often swallows a connection without a word.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// For all trial logins together. Targets that are left over have their turn in the next round.
+const TRIAL_PATIENCE: Duration = Duration::from_secs(10);
+/// No session that carries I/O has this ID, so a trial evicts none.
+const TRIAL_COPY: u16 = u16::MAX;
+
+/// What earlier rounds have shown of targets that are not listed at the asked portal.
+#[derive(Default)]
+pub struct Routes {
+    /// Reached as listed. If they fall silent later, that is an outage and not a NAT.
+    direct: HashSet<FoundTarget>,
+    /// Reached at the asked portal.
+    forwarded: HashSet<FoundTarget>,
+}
+
+impl Discoverer {
+    /// Those of the targets that this listed portal leads to.
+    async fn leads_to<'a>(
+        &self,
+        portal: &Portal,
+        targets: &[&'a FoundTarget],
+    ) -> Vec<&'a FoundTarget> {
+        let mut targets = targets.to_vec();
+        targets.retain(|target| target.portals.contains(portal));
+        match self.ask(portal).await {
+            Ok((listing, _)) => {
+                let names: HashSet<_> = listing.targets.iter().map(|entry| &*entry.name).collect();
+                targets.retain(|target| names.contains(target.name.as_str()));
+            }
+            // It speaks iSCSI, and may offer discovery at the asked portal alone.
+            Err(failure) if failure.login.is_some() => {}
+            Err(_) => targets.clear(),
+        }
+        targets
+    }
+
+    /// Returns those of the targets that are reached as listed.
+    async fn try_listed(&self, targets: &[&FoundTarget]) -> HashSet<FoundTarget> {
+        let portals = BTreeSet::from_iter(targets.iter().flat_map(|target| &target.portals));
+        let questions = Vec::from_iter(
+            portals
+                .into_iter()
+                .map(|portal| self.leads_to(portal, targets)),
+        );
+        let mut answers =
+            stream::iter(questions).buffer_unordered(targets_at_once(self.portal.transport));
+        let mut reached = HashSet::new();
+        let listen = async {
+            while reached.len() < targets.len()
+                && let Some(answer) = answers.next().await
+            {
+                reached.extend(answer.into_iter().cloned());
+            }
+        };
+        let _ = timeout(PATIENCE, listen).await;
+        reached
+    }
+
+    async fn log_in_and_out(&self, target: &FoundTarget) -> Result<(), Failure> {
+        let (caller, portal) = (self.caller.clone(), self.portal.clone());
+        let peer = Peer::create(caller.engine.place(), 1).await?;
+        let (name, options) = (target.name.clone(), self.options.clone());
+        let login = Login::new(caller, portal, name, options, TRIAL_COPY);
+        log_out(&login.run(&peer).await?.link).await;
+        Ok(())
+    }
+
+    /// The target, if the asked portal has it. Some serve discovery and nothing else.
+    async fn if_served_here(&self, target: &FoundTarget) -> Option<FoundTarget> {
+        let is_here = match self
+            .log_in_and_out(target)
+            .await
+            .map_err(|failure| failure.login)
+        {
+            Ok(()) => true,
+            Err(Some(LoginError::Refused(status))) => !status.may_mean_unknown_name(),
+            Err(refusal) => refusal.is_some_and(|refusal| !refusal.is_transient()),
+        };
+        is_here.then(|| target.clone())
+    }
+
+    async fn try_asked(&self, targets: &[&FoundTarget]) -> Vec<FoundTarget> {
+        let trials = Vec::from_iter(targets.iter().map(|target| self.if_served_here(target)));
+        let mut answers =
+            stream::iter(trials).buffer_unordered(targets_at_once(self.portal.transport));
+        let mut served = Vec::new();
+        let listen = async {
+            while let Some(answer) = answers.next().await {
+                served.extend(answer);
+            }
+        };
+        let _ = timeout(TRIAL_PATIENCE, listen).await;
+        served
+    }
+
+    /// Puts the asked portal in the place of listed ones that cannot be used.
+    pub(super) async fn choose_routes(&mut self, found: &mut Found) {
+        let mut open = Vec::from_iter(&found.targets);
+        open.retain(|target| !target.portals.contains(&self.portal));
+        let current: HashSet<_> = open.iter().copied().collect();
+        self.routes.direct.retain(|each| current.contains(each));
+        open.retain(|target| !self.routes.direct.contains(target));
+        let direct = self.try_listed(&open).await;
+        open.retain(|target| !direct.contains(target));
+        self.routes.direct.extend(direct);
+        found.is_provisional = !open.is_empty();
+
+        let unreached: HashSet<_> = open.iter().copied().collect();
+        self.routes
+            .forwarded
+            .retain(|each| unreached.contains(each));
+        open.retain(|target| !self.routes.forwarded.contains(target));
+        let forwarded = self.try_asked(&open).await;
+        self.routes.forwarded.extend(forwarded);
+        for target in &mut found.targets {
+            if self.routes.forwarded.contains(target) {
+                target.portals = vec![self.portal.clone()];
+                found.forwarded.push(target.name.clone());
+            }
+        }
+    }
+}

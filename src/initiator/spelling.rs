@@ -1,0 +1,166 @@
+//! How an iSCSI login spells the two names.
+//!
+//! It sends them as they were typed. Release cdd9613 lowered the initiator's name, and the target's if
+//! that was not found, and targets were set up to suit. So a refused login is tried in lower case too.
+
+use std::collections::BTreeSet;
+
+use sha2::{Digest, Sha256};
+use tokio::sync::watch;
+use tracing::warn;
+
+use super::transport::{LoggedIn, Login};
+use super::{Failure, iscsi};
+use crate::engine::Peer;
+use crate::proto::login::{LoginError, Status};
+use crate::state::{HostIdentity, Record, StateDir, StateError};
+
+const SPELLINGS: Record = Record {
+    folder: "",
+    version: 1,
+};
+
+/// The names in one login.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Spelling {
+    pub initiator: String,
+    pub target: String,
+}
+
+impl Spelling {
+    pub fn digest(&self) -> [u8; 8] {
+        let hash = Sha256::digest(format!("{} {}", self.initiator, self.target));
+        std::array::from_fn(|index| hash[index])
+    }
+}
+
+/// Each `PORTAL/TARGET` with capitals that a target has answered to. While such a target is away, the
+/// one that has its name in lower case is another.
+#[derive(Default)]
+pub struct ProvenSpellings(watch::Sender<BTreeSet<String>>);
+
+impl ProvenSpellings {
+    pub fn load(state: &StateDir) -> Result<Self, StateError> {
+        let consequence = "after a restart, a target's name may be tried in lower case again";
+        state
+            .autosave(SPELLINGS, "spellings", consequence)
+            .map(Self)
+    }
+}
+
+fn with_lower_case(name: &str) -> Vec<String> {
+    let mut both = vec![name.to_owned(), name.to_lowercase()];
+    both.dedup();
+    both
+}
+
+/// In order of preference.
+pub fn initiator_names(identity: &HostIdentity) -> Vec<String> {
+    let mut names = with_lower_case(&identity.initiator_name);
+    if identity.prefers_lower_case {
+        names.reverse();
+    }
+    names
+}
+
+fn status_of(failure: &Failure) -> Option<Status> {
+    match failure.login {
+        Some(LoginError::Refused(status)) => Some(status),
+        _ => None,
+    }
+}
+
+/// A target looks up its access list, and the secret too, by the initiator's name.
+pub fn may_be_due_to_a_name(failure: &Failure) -> bool {
+    status_of(failure).is_some_and(|status| {
+        status.may_mean_unknown_name()
+            || matches!(status, Status::FORBIDDEN | Status::AUTHENTICATION_FAILED)
+    })
+}
+
+fn place(login: &Login) -> String {
+    format!("{}/{}", login.portal, login.target)
+}
+
+/// In order of preference. A session stays with its target, and with its own name while that is admitted.
+fn candidates(login: &Login) -> Vec<Spelling> {
+    let mut initiators = initiator_names(&login.caller.identity.borrow());
+    let is_proven =
+        login.target.is_certain || login.caller.proven.0.borrow().contains(&place(login));
+    let mut targets = with_lower_case(login.target.as_str());
+    if let Some(last) = &login.last_spelling {
+        initiators.sort_by_key(|name| *name != last.initiator);
+        targets = vec![last.target.clone()];
+    } else if is_proven {
+        targets.truncate(1);
+    }
+    let with_each_initiator = |target: String| {
+        (initiators.iter()).map(move |initiator| Spelling {
+            initiator: initiator.clone(),
+            target: target.clone(),
+        })
+    };
+    targets.into_iter().flat_map(with_each_initiator).collect()
+}
+
+/// Also returns how many of the spellings were refused.
+async fn first_accepted(
+    login: &Login,
+    peer: &Peer,
+    spellings: &[Spelling],
+) -> Result<(usize, LoggedIn), Failure> {
+    let mut refusals = Vec::new();
+    for spelling in spellings {
+        match iscsi::log_in(login, peer, spelling).await {
+            Ok(logged_in) => return Ok((refusals.len(), logged_in)),
+            Err(refusal) if may_be_due_to_a_name(&refusal) => refusals.push(refusal),
+            Err(failure) => return Err(failure),
+        }
+    }
+    // The login that got furthest says most.
+    let progress = |refusal: &Failure| match status_of(refusal) {
+        Some(Status::AUTHENTICATION_FAILED) => 2,
+        Some(Status::FORBIDDEN) => 1,
+        _ => 0,
+    };
+    let furthest = refusals.into_iter().rev().max_by_key(progress);
+    Err(furthest.expect("a name has a spelling"))
+}
+
+fn take_note(login: &Login, used: &Spelling) {
+    let typed = login.caller.identity().initiator_name;
+    let place = place(login);
+    if used.initiator != typed {
+        warn!("{place}: logged in as {}, not as {typed}", used.initiator);
+    }
+    if used.target != login.target.as_str() {
+        warn!("{place} was not found, but {} was; write that", used.target);
+    } else if !login.target.is_certain && used.target != login.target.lower_case() {
+        (login.caller.proven.0).send_if_modified(|proven| proven.insert(place));
+    }
+}
+
+pub async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failure> {
+    let spellings = candidates(login);
+    let (refused, mut logged_in) = first_accepted(login, peer, &spellings).await?;
+    // A target that is starting refuses any name, so it may have been mere luck that this one worked.
+    if refused > 0 {
+        let second_try = first_accepted(login, peer, &spellings[..refused]).await;
+        match second_try {
+            Ok((_, better)) => {
+                std::mem::replace(&mut logged_in, better)
+                    .link
+                    .0
+                    .close()
+                    .await
+            }
+            Err(refusal) if may_be_due_to_a_name(&refusal) => {}
+            Err(failure) => return Err(failure),
+        }
+    }
+    let is_new = |used: &&Spelling| login.last_spelling.as_ref() != Some(used);
+    if let Some(used) = logged_in.spelling.as_ref().filter(is_new) {
+        take_note(login, used);
+    }
+    Ok(logged_in)
+}
