@@ -9,12 +9,13 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import MiB, fio, kernel, pattern, scsi, wait_until
+from harness import TARGET, MiB, fio, kernel, pattern, scsi, wait_until
 from harness.bench import OTHER
-from harness.daemon import BINARY, MUTUAL, Daemon, export
-from harness.proxy import Proxy
+from harness.daemon import BINARY, MUTUAL, Daemon, export, table
+from harness.proxy import IscsiProxy, Pdu, Proxy
 from harness.raw import GOOD, Raw, read10, write10
 from harness.served import Served
+from harness.tgt import Tgt
 
 pytestmark = [
     pytest.mark.upgrade,
@@ -29,6 +30,7 @@ EXPORTS = {
     "replayed": ("iser+tcp", {"attach": True, "durability": "replay"}),
     "digests": ("iscsi", {"attach": True, "header_digest": True}),
 }
+HOST, STORE = "iqn.2026-01.test.lab:Node7.AbC", "iqn.2026-01.test.lab:Store"
 # What a hypervisor writes first: a known store is served whatever it holds.
 DATA = b"QFI\xfb\0\0\0\3" + pattern(64 * 1024 - 8)
 
@@ -46,7 +48,7 @@ def upgrade(daemon, ending):
 
 
 def test_a_target_keeps_its_data_identities_and_reservation(host, old, ending):
-    target = Served(host, allow=["*"])
+    target = Served(host, name=STORE, allow=["*"])
     disks = {lun: target.add(lun, 4 * MiB, **keys) for lun, keys in enumerate(LUNS, 1)}
     blocks = {lun: len(DATA) // disk.block_size for lun, disk in disks.items()}
     daemon = Daemon(host, str(target), binary=old)
@@ -72,6 +74,42 @@ def test_a_target_keeps_its_data_identities_and_reservation(host, old, ending):
     assert fenced.write(0, DATA).status == GOOD
 
 
+def test_names_with_capitals_keep_their_exports_and_sessions(host, old, ending):
+    """tgt compares bytes. One target admits anybody, and one has the name that the old release sent."""
+    tgt = Tgt(host)
+    names = [STORE, f"{STORE}.Guarded", f"{STORE}.misspelled".lower(), f"{STORE}.ForCapitals"]
+    for name in names:
+        tgt.add(name, size=MiB).path.write_bytes(pattern(512, name))
+    tgt.start().admit_only(HOST.lower(), tid=2)
+    tgt.admit_only(HOST, tid=4)
+    proxy = IscsiProxy(host, tgt)
+    sections = [export(f"data{index}", tgt.url(name, via=proxy)) for index, name in enumerate(names[:2])]
+    sections += [
+        export("data2", tgt.url(names[2].upper(), via=proxy)),
+        table("[[discover]]", portal=tgt.portal()),
+    ]
+    daemon = Daemon(host, *sections, initiator={"name": HOST}, binary=old)
+
+    def observe():
+        for index, name in enumerate(names[:3]):
+            for export_name in (f"data{index}", f"{name.lower()}/1"):
+                handle = daemon.connect(export_name)
+                assert handle.pread(512, 0) == pattern(512, name)
+                handle.pwrite(DATA, 4096)
+        requests = [pdu for pdu in proxy.sent(Pdu.LOGIN) if pdu.keys.get("TargetName") in names]
+        proxy.seen.clear()
+        return {
+            (bytes(pdu.header[8:14]), pdu.keys["InitiatorName"], pdu.keys["TargetName"]) for pdu in requests
+        }
+
+    before = observe()
+    assert len(before) == 3
+    upgrade(daemon, ending)
+    assert observe() == before and not daemon.lines("could not be fenced")
+    assert daemon.read(f"{STORE}/1") == pattern(512, STORE)
+    assert daemon.connect(f"{names[3].lower()}/1").pread(512, 0) == pattern(512, names[3])
+
+
 def logins(links):
     """The ISID and the initiator name of each connection's login, on TCP or iWARP."""
     found = set()
@@ -82,8 +120,9 @@ def logins(links):
     return found
 
 
-def test_a_host_keeps_its_names_sessions_and_devices(host, guest, old, ending):
-    target = Served(host, "iscsi", "iser+tcp", allow=["*"], chap=MUTUAL)
+@pytest.mark.parametrize("own_name", [None, HOST])
+def test_a_host_keeps_its_names_sessions_and_devices(host, guest, old, ending, own_name):
+    target = Served(host, "iscsi", "iser+tcp", name=STORE if own_name else TARGET, allow=["*"], chap=MUTUAL)
     disks = [target.add(lun) for lun in range(1, len(EXPORTS) + 1)]
     server = Daemon(host, str(target), binary=old)
     proxy = Proxy(host, target, guest.host_address)
@@ -97,12 +136,12 @@ def test_a_host_keeps_its_names_sessions_and_devices(host, guest, old, ending):
         guest.cleanup.callback(
             guest.run, f"! test -L {link} || {{ nbd-client -d $(readlink {link}); rm {link}; }}"
         )
-    daemon = Daemon(guest, *sections, initiator={"name": None}, binary=old)
+    daemon = Daemon(guest, *sections, initiator={"name": own_name}, binary=old)
 
     def observe(first_link):
         status = wait_until(lambda: (now := daemon.status())["healthy"] and now, "every device", 120)
         return {
-            "names": daemon.wait_log("initiator name").split("initiator name ")[1],
+            "names": daemon.wait_log("initiator name").split("initiator name ")[1].lower(),
             "logins": logins(proxy.links[first_link:]),
             "exports": [
                 (each["name"], each["identity"], each["device"]["node"]) for each in status["exports"]

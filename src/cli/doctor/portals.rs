@@ -1,20 +1,19 @@
 //! A trial login on each path. Its session IDs are a tool's, so the daemon's sessions go on.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use futures_util::future::join_all;
+use futures_util::stream::{self, StreamExt};
 
 use super::Report;
 use crate::cli::tool;
 use crate::config::{Config, Discover, Export, LunAddress, Portal, SessionOptions, TargetName};
-use crate::initiator::discovery::{Discoverer, survey};
+use crate::initiator::discovery::{Discoverer, Found, survey, targets_at_once};
 use crate::initiator::{Caller, Disk, Failure, Login};
 use crate::state::HostIdentity;
 use crate::text::{count, format_size};
-
-/// Enough that dead portals are waited for together, and few enough to be no burden on a target.
-const LOGINS_AT_ONCE: usize = 8;
 
 type Survey = Result<Vec<(u16, Result<Disk, Failure>)>, Failure>;
 
@@ -45,17 +44,20 @@ fn report_failure(report: &mut Report, subject: &str, failure: &Failure) {
     report.problem(format_args!("{subject}: {cause}"), remedy);
 }
 
-async fn discover(
+async fn ask(caller: &Arc<Caller>, section: &Discover) -> Result<Found, Failure> {
+    let (options, chap) = (&section.options.session, section.discovery_chap.as_ref());
+    let mut discoverer = Discoverer::new(caller.clone(), &section.portal, options, chap);
+    discoverer.find_targets().await
+}
+
+fn report_discovery(
     report: &mut Report,
-    caller: &Arc<Caller>,
+    caller: &Caller,
     section: &Discover,
+    found: Result<Found, Failure>,
 ) -> Option<Vec<Session>> {
     let (portal, options) = (&section.portal, &section.options.session);
     let subject = format!("discovery at {portal}");
-    let chap = section.discovery_chap.as_ref();
-    let found = Discoverer::new(caller.clone(), portal, options, chap)
-        .find_targets()
-        .await;
     let found = found
         .inspect_err(|failure| report_failure(report, &subject, failure))
         .ok()?;
@@ -89,33 +91,23 @@ async fn discover(
 }
 
 async fn survey_all(caller: &Arc<Caller>, sessions: &[Session]) -> Vec<Survey> {
-    let turns = Arc::new(Semaphore::new(LOGINS_AT_ONCE));
-    let start = |(session, copy): (&Session, u16)| {
+    let try_one = async |(index, (session, copy)): (usize, (&Session, u16))| {
         let Session {
             portal,
             target,
             options,
         } = session.clone();
         let login = Login::new(caller.clone(), portal, target, options, copy);
-        let turns = turns.clone();
-        tokio::spawn(async move {
-            let _turn = turns.acquire().await;
-            survey(&login).await
-        })
+        (index, survey(&login).await)
     };
-    let tasks: Vec<_> = sessions
-        .iter()
-        .zip((0..u16::MAX).cycle())
-        .map(start)
-        .collect();
-    let mut surveys = Vec::new();
-    for task in tasks {
-        surveys.push(
-            task.await
-                .unwrap_or_else(|error| Err(Failure::lasting(error))),
-        );
-    }
-    surveys
+    let transports = sessions.iter().map(|session| session.portal.transport);
+    let at_once = transports.map(targets_at_once).min().unwrap_or(1);
+    let numbered = sessions.iter().zip((0..u16::MAX).cycle()).enumerate();
+    let surveys = stream::iter(numbered)
+        .map(try_one)
+        .buffer_unordered(at_once);
+    let surveys: BTreeMap<_, _> = surveys.collect().await;
+    surveys.into_values().collect()
 }
 
 fn find_disk(survey: &Survey, lun: u16) -> Result<&Disk, Failure> {
@@ -186,8 +178,9 @@ pub async fn check(report: &mut Report, config: &Config) -> usize {
             "run this as the daemon's user",
         ),
         Some(Ok(caller)) => {
-            for section in std::mem::take(&mut unexplored) {
-                match discover(report, &caller, section).await {
+            let answers = join_all(unexplored.iter().map(|section| ask(&caller, section))).await;
+            for (section, found) in std::mem::take(&mut unexplored).into_iter().zip(answers) {
+                match report_discovery(report, &caller, section, found) {
                     Some(found) if !found.is_empty() => sessions.extend(found),
                     _ => unexplored.push(section),
                 }
