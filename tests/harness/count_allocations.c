@@ -1,9 +1,16 @@
-/* Preloaded, it counts a process's allocations in the 8-byte file $ALLOCATION_COUNTER. */
+/*
+ * Preloaded, it counts a process's allocations in the file $ALLOCATION_COUNTER. Through that file the test
+ * can also pause the main thread, the control plane's, at its next allocation.
+ */
 #include <fcntl.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <unistd.h>
 
 /* From stdlib.h, which gives the parameters below other names. */
 char *secure_getenv(const char *name);
@@ -16,7 +23,11 @@ void *__libc_realloc(void *old, size_t size);
 void *__libc_memalign(size_t alignment, size_t size);
 /* NOLINTEND */
 
-static _Atomic uint64_t before_start, *counter = &before_start;
+static struct {
+	_Atomic uint64_t core, others; /* allocations by the threads of the C core, and by the rest */
+	_Atomic uint64_t paused;
+	_Atomic uint64_t pause_wanted; /* written by the test */
+} before_start, *counter = &before_start;
 
 __attribute__((constructor)) static void map_counter(void)
 {
@@ -27,27 +38,43 @@ __attribute__((constructor)) static void map_counter(void)
 		abort();
 }
 
+static bool is_core_thread(void)
+{
+	char name[16] = "";
+	prctl(PR_GET_NAME, name);
+	return strncmp(name, "iserd-io", strlen("iserd-io")) == 0 || strcmp(name, "iserd-worker") == 0;
+}
+
+static void count_one(void)
+{
+	atomic_fetch_add(is_core_thread() ? &counter->core : &counter->others, 1);
+	while (counter->pause_wanted && gettid() == getpid()) {
+		counter->paused = true;
+		usleep(10000);
+	}
+}
+
 void *malloc(size_t size)
 {
-	++*counter;
+	count_one();
 	return __libc_malloc(size);
 }
 
 void *calloc(size_t count, size_t size)
 {
-	++*counter;
+	count_one();
 	return __libc_calloc(count, size);
 }
 
 void *realloc(void *old, size_t size)
 {
-	++*counter;
+	count_one();
 	return __libc_realloc(old, size);
 }
 
 void *aligned_alloc(size_t alignment, size_t size)
 {
-	++*counter;
+	count_one();
 	return __libc_memalign(alignment, size);
 }
 

@@ -1,22 +1,30 @@
 """I/O allocates nothing, in either role and in either language."""
 
+import ctypes
+import itertools
 import mmap
-import struct
 
 import pytest
-from harness import ROOT, TARGET, MiB
+from harness import ROOT, TARGET, MiB, wait_until
 from harness.daemon import Daemon, export, table
 from harness.machine import free_port
 
 GUID = "0002c90300a1b2c4"
+SIZES = (4096, 100, 65536, 600_000)
 REQUESTS = 4096
+
+
+class Counter(ctypes.Structure):
+    """As in count_allocations.c."""
+
+    _fields_ = [(name, ctypes.c_uint64) for name in ("core", "others", "paused", "pause_wanted")]
 
 
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("scheme", ["iser+tcp", "iscsi", "srp+tcp"])
 @pytest.mark.parametrize("durability", ["target", "replay"])
 def test_no_allocation_for_each_io(host, scheme, durability):
-    shim, counter = host.shared / "count_allocations.so", host.disk(8)
+    shim, counter = host.shared / "count_allocations.so", host.disk(ctypes.sizeof(Counter))
     host.run(
         ["gcc", "-D_GNU_SOURCE", "-shared", "-fPIC", ROOT / "tests/harness/count_allocations.c", "-o", shim]
     )
@@ -29,17 +37,27 @@ def test_no_allocation_for_each_io(host, scheme, durability):
         prefix=["env", f"LD_PRELOAD={shim}", f"ALLOCATION_COUNTER={counter}"],
     )
     handle = daemon.connect("data")
-    with counter.open("rb") as file, mmap.mmap(file.fileno(), 8, prot=mmap.PROT_READ) as shared:
+    with counter.open("r+b") as file:
+        counts = Counter.from_buffer(mmap.mmap(file.fileno(), 0))
+    offsets = itertools.count(0, 512)
 
-        def allocations_during(requests):
-            (before,) = struct.unpack("Q", shared)
-            for number in range(requests):
-                size, offset = (4096, 100, 65536, 600_000)[number % 4 if number % 64 < 4 else 0], number * 512
-                handle.pwrite(bytes(size), offset)
-                handle.pread(size, offset)
-            return struct.unpack("Q", shared)[0] - before
+    def allocations_during(sizes):
+        before = counts.core + counts.others
+        for size, offset in zip(sizes, offsets, strict=False):
+            handle.pwrite(bytes(size), offset)
+            handle.pread(size, offset)
+        return counts.core + counts.others - before
 
-        assert struct.unpack("Q", shared)[0] > 0
-        allocations_during(64)
-        # The control plane's timers may allocate at any moment, but not in every stretch.
-        assert min(allocations_during(REQUESTS // 4) for _ in range(4)) == 0
+    assert counts.core > 0 and counts.others > 0
+    allocations_during(SIZES * 4)
+    # The control plane's timers may allocate at any moment, but not in every short stretch.
+    assert min(allocations_during(SIZES) for _ in range(32)) == 0
+
+    # Its calls allocate in the core too. While it is paused there are none, however long the I/O takes.
+    counts.pause_wanted = True
+    host.cleanup.callback(setattr, counts, "pause_wanted", False)
+    wait_until(lambda: counts.paused, "the control plane's next timer")
+    allocations_during(SIZES * 4)  # A call that was under way ends meanwhile.
+    before = counts.core
+    allocations_during((SIZES + (4096,) * 60) * (REQUESTS // 64))
+    assert counts.core == before
