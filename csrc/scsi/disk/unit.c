@@ -62,7 +62,10 @@ void read_capacity_16_run(struct disk_task *task)
 	uint8_t data[32] = {0};
 	put_be64(data, lun->blocks - 1);
 	put_be32(data + 8, lun->args.block_size);
-	data[13] = (uint8_t)__builtin_ctz(max32(lun->args.physical_block_size >> lun->block_shift, 1));
+	/* ESXi lists no disk with a larger one. The Block Limits page has the store's own as a granularity.
+	 */
+	uint32_t physical_block_size = min32(lun->args.physical_block_size, 4096);
+	data[13] = (uint8_t)__builtin_ctz(max32(physical_block_size >> lun->block_shift, 1));
 	data[14] = (lun->store->thin ? 0x80 : 0) | (lun->store->holes_zero ? 0x40 : 0);
 	task_answer(task, data, sizeof data);
 }

@@ -23,6 +23,28 @@ RIG_TEST(inquiry_gives_the_identity_and_keeps_to_the_allocation_length)
 	assert_true(rig.last->task.transferred == 5 && rig.last->data[4] == 91);
 }
 
+RIG_TEST(a_physical_block_above_4096_bytes_is_only_a_granularity)
+{
+	static const struct {
+		uint32_t logical, physical;
+		uint8_t exponent, granularity;
+	} cases[] = {
+		{512, 0, 0, 8},    {512, 512, 0, 8},    {512, 4096, 3, 8},     {512, 16384, 3, 32},
+		{4096, 512, 0, 1}, {4096, 16384, 0, 4}, {4096, 131072, 0, 32},
+	};
+	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+		struct iserd_lun_args args = rig_lun_args((uint16_t)(2 + i));
+		args.block_size = cases[i].logical;
+		args.physical_block_size = cases[i].physical;
+		assert_non_null(rig_open(rig.target, args, NULL, NULL, 0));
+		rig_clear_attentions(rig.a, args.id);
+		expect_on(rig.a, args.id, CDB(0x9e, 0x10, [13] = 32), SCSI_GOOD);
+		expect_data(13, cases[i].exponent);
+		expect_on(rig.a, args.id, VITAL_PAGE(0xb0), SCSI_GOOD);
+		expect_data(6, 0, cases[i].granularity);
+	}
+}
+
 RIG_TEST(an_absent_lun_0_still_lists_the_others)
 {
 	rig_add_lun(300);
@@ -200,6 +222,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		rig_test(inquiry_gives_the_identity_and_keeps_to_the_allocation_length),
+		rig_test(a_physical_block_above_4096_bytes_is_only_a_granularity),
 		rig_test(an_absent_lun_0_still_lists_the_others),
 		rig_test(a_masked_lun_is_like_an_absent_one),
 		rig_test(a_change_of_access_reaches_writes_that_await_their_data),
