@@ -1,6 +1,7 @@
 //! A target's LUNs. Each has a task of its own, so a store that is missing or hangs affects no other.
 
 mod access;
+mod alignment;
 mod backing;
 mod identity;
 mod image;

@@ -3,21 +3,11 @@
 import pytest
 from harness import INITIATOR, TARGET, MiB, kernel, pattern, scsi, wait_until
 from harness.daemon import Daemon
+from harness.loop import loop_devices
 from harness.raw import FINAL, GOOD, READS, SIMPLE, Raw, read10, write10
 from harness.served import Served
 
 DATA = pattern(64 * 1024)
-
-
-def loop_devices(guest, *sector_sizes, size=16 * MiB):
-    """A device and its file for each sector size."""
-    files = [guest.scratch / guest.unique("disk") for _ in sector_sizes]
-    script = f"modprobe loop; truncate -s {size} {' '.join(map(str, files))}\n"
-    for file, sector_size in zip(files, sector_sizes, strict=True):
-        script += f"losetup --find --show --sector-size {sector_size} {file}\n"
-    devices = guest.run(script).out.split()
-    guest.cleanup.callback(guest.run, ["losetup", "--detach", *devices])
-    return list(zip(devices, files, strict=True))
 
 
 class Mapped:

@@ -6,10 +6,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, FallocateFlags, FsWord, MemfdFlags, OFlags, StatxFlags};
+use rustix::fs::{FallocateFlags, FsWord, MemfdFlags, OFlags};
 use rustix::process::{Resource, getrlimit};
+use tracing::warn;
 
 use super::access::{cannot, lock, open_again, open_or_create, refusal};
+use super::alignment::direct_unit;
 use super::identity::{Identity, Memo, file_fingerprint};
 use super::image;
 use super::shrinkage::{self, Loss};
@@ -17,7 +19,7 @@ use super::sysfs::{self, Device};
 use crate::config::Lun;
 use crate::engine::sys;
 use crate::state::StateDir;
-use crate::text::format_size;
+use crate::text::{escape_path, format_size};
 
 /// File systems that discard private copies of a file's pages when it is truncated, and at no other time.
 const MARKABLE: [FsWord; 5] = [
@@ -230,14 +232,24 @@ impl Backing {
                 "is on a file system without direct I/O; set direct = false",
             )
         })?;
-        let reported = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
-        let alignment = reported
-            .map_or(0, |status| status.stx_dio_offset_align)
-            .max(self.traits.sector_size);
-        if alignment > self.config.block_size {
-            let problem = format!(
-                "does direct I/O in units of {alignment} bytes; raise block_size, or set direct = false"
+        let (block_size, read_only) = (self.config.block_size, self.config.read_only);
+        let found = match self.traits.sector_size {
+            0 => direct_unit(file, path, block_size, read_only),
+            sector_size => Some(sector_size),
+        };
+        let Some(unit) = found else {
+            warn!(
+                "{} is served through the page cache, since nothing tells how direct I/O on it must be aligned; let iserd create files in its folder, or set direct = false",
+                escape_path(path)
             );
+            return Ok(rustix::fs::fcntl_setfl(file, OFlags::empty())?);
+        };
+        if unit > block_size {
+            let remedy = match unit {
+                ..=4096 => "set block_size = 4096 if it holds no data yet, or else direct = false",
+                _ => "set direct = false",
+            };
+            let problem = format!("does direct I/O in units of {unit} bytes; {remedy}");
             return Err(refusal(path, problem));
         }
         self.traits.direct = 1;
