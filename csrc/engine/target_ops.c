@@ -124,7 +124,9 @@ void op_iscsi_start_target(struct call *call)
 	struct disk_port port;
 	disk_port_iscsi(&port, (const char *)args->initiator_name, args->isid);
 	struct disk_access access = call_disk_access(call, args->access);
-	struct iscsi_target_setup setup = {disk, &port, &access, on_ended, connection};
+	struct iscsi_target_setup setup = {
+		.disk = disk, .port = &port, .access = &access, .ended = on_ended, .owner = connection};
+	memcpy(setup.isid, args->isid, sizeof setup.isid);
 	struct reason why = {0};
 	conn->params = args->params;
 	connection->session = iscsi_target_start(conn, &setup, &why);

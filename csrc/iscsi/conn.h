@@ -103,6 +103,9 @@ struct iscsi_conn *iser_take(struct fabric_conn *fabric);
 /* The most receives that a target's connection can have posted. */
 #define ISER_TARGET_RECEIVES 144
 
+/* For socket options. Only on TCP, and only until the connection is closing. */
+int iscsi_tcp_socket(struct iscsi_conn *conn);
+
 /* Only once `closed`. */
 void iscsi_conn_free(struct iscsi_conn *conn);
 

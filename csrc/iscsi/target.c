@@ -3,11 +3,6 @@
 
 #include "iscsi/target_session.h"
 
-/* A silent initiator is pinged after one whole tick, and given up two ticks later. */
-#define WATCHDOG_TICK (15 * SECOND)
-#define PING_AT_TICK 2
-#define GIVE_UP_AT_TICK 4
-
 #define SPOKE_EARLY "the initiator sent a request before its login was answered"
 
 static bool window_is_closed(const struct iscsi_conn *conn)
@@ -187,18 +182,6 @@ static void received(struct iscsi_conn *conn, const struct iscsi_incoming *pdu)
 	}
 }
 
-static void on_watchdog(struct timer *timer)
-{
-	struct iscsi_target *session = container_of(timer, struct iscsi_target, watchdog);
-	timer_start(session->conn->reactor, timer, WATCHDOG_TICK);
-	session->silent_ticks++;
-	if (session->silent_ticks == GIVE_UP_AT_TICK)
-		iscsi_close(session->conn, "the initiator has not answered a ping for %u s",
-			    (unsigned)((GIVE_UP_AT_TICK - PING_AT_TICK) * WATCHDOG_TICK / SECOND));
-	else if (session->silent_ticks == PING_AT_TICK && !session->draining)
-		target_send_nop(session, true);
-}
-
 static void end(struct iscsi_target *session)
 {
 	task_cancel(&session->pump);
@@ -306,7 +289,6 @@ struct iscsi_target *iscsi_target_start(struct iscsi_conn *conn, const struct is
 	session->owner = setup->owner;
 	session->may_reset_all = controls_everything(setup->access);
 	session->pump.run = pump;
-	session->watchdog.fire = on_watchdog;
 	init_lists(session);
 
 	uint32_t receives =
@@ -316,7 +298,7 @@ struct iscsi_target *iscsi_target_start(struct iscsi_conn *conn, const struct is
 	target_open_window(session);
 	iscsi_attach_session(conn, &session_ops, session);
 	iscsi_expand(conn, &(struct arena){session->arena.base, DISK_MAX_TRANSFER}, receives);
-	timer_start(conn->reactor, &session->watchdog, WATCHDOG_TICK);
+	target_start_watchdog(session, setup->isid);
 	return session;
 }
 

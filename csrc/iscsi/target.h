@@ -13,6 +13,7 @@ struct iscsi_target_setup {
 	/* The connection has closed and no write of the session's can land any more. May free the session. */
 	void (*ended)(void *owner);
 	void *owner;
+	uint8_t isid[6];
 };
 
 /*
@@ -27,5 +28,8 @@ struct iscsi_target *iscsi_target_start(struct iscsi_conn *conn, const struct is
 void iscsi_target_free(struct iscsi_target *session);
 
 void iscsi_target_set_access(struct iscsi_target *session, const struct disk_access *access);
-/* Has the initiator look for LUNs now: an idle one would never fetch the unit attention. */
+/*
+ * Has the initiator look for LUNs now: an idle one would never fetch the unit attention. Firmware may fail
+ * on that message, so it goes only to an initiator that answers pings.
+ */
 void iscsi_target_announce_luns(struct iscsi_target *session);

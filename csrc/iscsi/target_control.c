@@ -54,13 +54,21 @@ void target_send_nop(struct iscsi_target *session, bool ping)
 		return;
 	iscsi_pdu_start(&task->pdu, ISCSI_NOP_IN, ISCSI_FINAL, ISCSI_NO_TAG);
 	put_be32(task->pdu.bhs + BHS_TRANSFER_TAG, ping ? PING_TAG : ISCSI_NO_TAG);
+	session->pinged |= ping;
 	target_answer(task, NULL, 0);
 }
 
 void iscsi_target_announce_luns(struct iscsi_target *session)
 {
-	bool can_hear = session->conn->admitted && !session->draining;
-	struct target_task *task = can_hear ? target_take_task(session) : NULL;
+	if (!session->conn->admitted || session->draining || session->is_ipxe)
+		return;
+	session->luns_unannounced = !session->answers_pings;
+	if (session->luns_unannounced) {
+		if (!session->pinged)
+			target_send_nop(session, true);
+		return;
+	}
+	struct target_task *task = target_take_task(session);
 	if (!task)
 		return;
 	iscsi_pdu_start(&task->pdu, ISCSI_ASYNC, ISCSI_FINAL, ISCSI_NO_TAG);
@@ -255,6 +263,9 @@ void target_control(struct iscsi_target *session, const struct iscsi_incoming *p
 	switch (bhs_opcode(pdu->bhs)) {
 	case ISCSI_NOP_OUT:
 		echo(session, pdu);
+		session->answers_pings = true;
+		if (session->luns_unannounced)
+			iscsi_target_announce_luns(session);
 		break;
 	case ISCSI_TASK_REQUEST:
 		manage(session, pdu->bhs);

@@ -1,6 +1,7 @@
 /*
  * What the files of a target's session share. target.c keeps the tasks, the window and the session's life,
- * target_command.c moves SCSI commands and their data, and target_control.c answers all other requests.
+ * target_command.c moves SCSI commands and their data, target_control.c answers all other requests, and
+ * target_watchdog.c decides when a silent initiator has gone.
  */
 #pragma once
 
@@ -97,7 +98,12 @@ struct iscsi_target {
 	uint32_t abandoned;    /* RDMA Reads under way for aborted commands */
 
 	struct timer watchdog;
-	uint32_t silent_ticks;
+	uint32_t ticks, silent_ticks;
+	bool is_ipxe;
+	bool pinged;
+	bool answers_pings;    /* it has sent a NOP-Out of either kind, or uses iSER */
+	bool luns_unannounced; /* awaits `answers_pings` */
+
 	struct target_task *logout; /* awaits the drain */
 	struct disk_barrier drain;
 	bool draining, drained, closed;
@@ -176,3 +182,7 @@ void target_send_nop(struct iscsi_target *session, bool ping);
 void target_confirm_logout(struct target_task *task);
 /* Makes the data segment that carries the task's sense, in `reply_data`, and returns its length. */
 uint32_t target_wrap_sense(struct target_task *task);
+
+/* target_watchdog.c */
+
+void target_start_watchdog(struct iscsi_target *session, const uint8_t isid[6]);

@@ -244,6 +244,11 @@ static void tcp_free(struct iscsi_conn *conn)
 	free(tcp_of(conn));
 }
 
+int iscsi_tcp_socket(struct iscsi_conn *conn)
+{
+	return tcp_of(conn)->stream.watch.fd;
+}
+
 struct iscsi_conn *iscsi_tcp_open(struct reactor *reactor, int fd, bool is_target, struct reason *why)
 {
 	static const struct stream_handler handler = {

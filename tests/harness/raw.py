@@ -85,6 +85,7 @@ class Raw:
         self.cmd_sn, self.max_cmd_sn, self.tag = 1, 0, 0
         self.digests = False
         self.settled = {}
+        self.answers_pings = True
 
     def _read(self, length):
         data = b""
@@ -114,6 +115,11 @@ class Raw:
     def receive(self):
         pdu = self._receive()
         self.max_cmd_sn = pdu.word(32)
+        if self.answers_pings and pdu.opcode == Pdu.NOP_IN and pdu.word(20) != NO_TAG:
+            self.send(
+                Pdu(bytes([Pdu.NOP_OUT | IMMEDIATE, FINAL]) + bytes(14) + pdu.header[16:24] + bytes(24))
+            )
+            return self.receive()
         return pdu
 
     def ask(self, pdu):

@@ -110,6 +110,8 @@ struct disk_nexus *disk_nexus_create(struct disk_target *target, const struct di
 void disk_nexus_set_access(struct disk_nexus *nexus, const struct disk_access *access);
 /* Only once its drain has been confirmed and every task has ended. */
 void disk_nexus_destroy(struct disk_nexus *nexus);
+/* Whether it holds a LUN by RESERVE, which lasts as long as the nexus. */
+bool disk_nexus_reserves(const struct disk_nexus *nexus);
 
 /* Decodes the CDB and enters the task into the task set. Never calls back. */
 void disk_task_start(struct disk_nexus *nexus, struct disk_task *task);

@@ -100,6 +100,14 @@ void disk_nexus_destroy(struct disk_nexus *nexus)
 	free(nexus);
 }
 
+bool disk_nexus_reserves(const struct disk_nexus *nexus)
+{
+	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
+		if (lun->reserved_by == nexus)
+			return true;
+	return false;
+}
+
 void lun_announce(const struct disk_lun *lun, enum view attention, const struct disk_nexus *except)
 {
 	list_for_each(nexus, &lun->target->nexuses, struct disk_nexus, node)
