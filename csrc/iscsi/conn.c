@@ -207,6 +207,10 @@ void iscsi_conn_received(struct iscsi_conn *conn, const struct iscsi_incoming *p
 	if (conn->is_target)
 		note_initiator_numbers(conn, pdu->bhs);
 	/* A discovery session has no pings (RFC 7143 4.3), though tgt sends them. */
-	if (bhs_opcode(pdu->bhs) != (conn->is_target ? ISCSI_NOP_OUT : ISCSI_NOP_IN))
+	unsigned opcode = bhs_opcode(pdu->bhs);
+	if (opcode == (conn->is_target ? ISCSI_NOP_OUT : ISCSI_NOP_IN))
+		return;
+	/* A notice would take the inbox from the answer that follows it. */
+	if (conn->is_target || opcode != ISCSI_ASYNC)
 		iscsi_pass_to_control(conn, pdu);
 }

@@ -185,6 +185,9 @@ struct scsi_link *iscsi_initiator_start(struct iscsi_conn *conn, const struct is
 	initiator_init_tasks(session);
 	scsi_link_init(&session->link, conn->reactor, &link_ops, timeouts);
 	iscsi_attach_session(conn, &session_ops, session);
+	/* A login may leave the command window closed. The answer to a ping states it anew. */
+	if (sn_before(conn->max_cmd_sn, conn->cmd_sn))
+		send_ping(&session->link);
 	return &session->link;
 }
 

@@ -87,6 +87,25 @@ void initiator_send_command(struct scsi_link *link, uint32_t slot)
 	iscsi_send(conn, &task->pdu, command->data, immediate);
 }
 
+static void begin_burst(struct initiator_task *task, struct waiting_r2t r2t)
+{
+	task->burst_end = r2t.end;
+	task->transfer_tag = r2t.transfer_tag;
+	task->data_sn = 0;
+}
+
+static void end_burst(struct initiator_task *task)
+{
+	struct waiting_r2ts *waiting = &task->session->waiting_r2ts[slot_of(task)];
+	if (likely(!waiting->count)) {
+		list_remove(&task->bursting);
+		return;
+	}
+	begin_burst(task, waiting->items[0]);
+	waiting->count--;
+	memmove(waiting->items, waiting->items + 1, waiting->count * sizeof *waiting->items);
+}
+
 static void send_data_out(struct initiator_task *task, struct data_out *out)
 {
 	struct iscsi_conn *conn = task->session->conn;
@@ -96,8 +115,6 @@ static void send_data_out(struct initiator_task *task, struct data_out *out)
 	task->moved += length;
 	task->unsent++;
 	bool last = task->moved == task->burst_end;
-	if (last)
-		list_remove(&task->bursting);
 
 	uint8_t *bhs = out->pdu.bhs;
 	out->task = task;
@@ -107,6 +124,8 @@ static void send_data_out(struct initiator_task *task, struct data_out *out)
 	put_be32(bhs + BHS_TRANSFER_TAG, task->transfer_tag);
 	put_be32(bhs + BHS_DATA_SN, task->data_sn++);
 	put_be32(bhs + BHS_BUFFER_OFFSET, offset);
+	if (last)
+		end_burst(task);
 	iscsi_send(conn, &out->pdu, command->data + offset, length);
 }
 
@@ -131,17 +150,24 @@ static void on_r2t(struct initiator_task *task, const struct scsi_command *comma
 {
 	struct initiator *session = task->session;
 	uint32_t offset = get_be32(bhs + BHS_BUFFER_OFFSET), length = get_be32(bhs + BHS_DESIRED_LENGTH);
-	if (session->conn->is_iser || command->direction != SCSI_DATA_OUT ||
-	    list_is_linked(&task->bursting) || offset != task->moved || !length ||
-	    !range_fits(offset, length, command->length)) {
+	struct waiting_r2ts *waiting = &session->waiting_r2ts[slot_of(task)];
+	bool is_busy = list_is_linked(&task->bursting);
+	if (!is_busy)
+		waiting->count = 0;
+	uint32_t asked = waiting->count ? waiting->items[waiting->count - 1].end : task->burst_end;
+	if (session->conn->is_iser || command->direction != SCSI_DATA_OUT || waiting->count == WAITING_R2TS ||
+	    offset != asked || !length || !range_fits(offset, length, command->length)) {
 		iscsi_close(session->conn,
 			    "the target asked out of turn for %u bytes at %u of a %u-byte command", length,
 			    offset, command->length);
 		return;
 	}
-	task->burst_end = offset + length;
-	task->transfer_tag = get_be32(bhs + BHS_TRANSFER_TAG);
-	task->data_sn = 0;
+	struct waiting_r2t r2t = {.end = offset + length, .transfer_tag = get_be32(bhs + BHS_TRANSFER_TAG)};
+	if (unlikely(is_busy)) {
+		waiting->items[waiting->count++] = r2t;
+		return;
+	}
+	begin_burst(task, r2t);
 	list_append(&session->bursting, &task->bursting);
 	serve_bursts(session);
 }

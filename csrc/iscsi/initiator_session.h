@@ -6,6 +6,17 @@
 /* With tgt's default segment of 8 KiB, enough for a full batch on the socket. */
 #define DATA_OUT_PDUS 128
 
+/* A target that was offered MaxOutstandingR2T=1 may answer with more, and use it. */
+#define WAITING_R2TS 16
+
+/* The R2Ts of one task that have come while an earlier one is served. */
+struct waiting_r2ts {
+	uint32_t count;
+	struct waiting_r2t {
+		uint32_t end, transfer_tag;
+	} items[WAITING_R2TS];
+};
+
 struct initiator_task {
 	struct iscsi_pdu pdu;
 	struct initiator *session;
@@ -37,7 +48,8 @@ struct initiator {
 	uint8_t ping_header[ISCSI_BHS_SIZE];
 	struct list bursting, unused_data_out;
 	struct initiator_task tasks[SCSI_LINK_DEPTH];
-	struct data_out data_out[]; /* on TCP */
+	struct waiting_r2ts waiting_r2ts[SCSI_LINK_DEPTH]; /* each is valid while its task is `bursting` */
+	struct data_out data_out[];                        /* on TCP */
 };
 
 static inline struct initiator *initiator_of(struct scsi_link *link)

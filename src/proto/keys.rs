@@ -21,7 +21,14 @@ pub const REJECT: &str = "Reject";
 
 /// Whether a value declines a key, and so must not be answered.
 pub fn is_refusal(value: &str) -> bool {
-    [NOT_UNDERSTOOD, IRRELEVANT, REJECT].contains(&value)
+    [NOT_UNDERSTOOD, IRRELEVANT, REJECT]
+        .into_iter()
+        .any(|word| is_word(value, word))
+}
+
+/// Whether a value is one of the standard's words, in any case and with any spaces around it.
+pub fn is_word(value: &str, word: &str) -> bool {
+    value.trim_ascii().eq_ignore_ascii_case(word)
 }
 
 /// The pairs of a text, unparsed. Padding and a missing last zero are tolerated.
@@ -36,6 +43,14 @@ pub struct Keys(Vec<(String, String)>);
 impl Keys {
     /// Bytes that are not UTF-8 become U+FFFD, since aliases in other encodings are common.
     pub fn parse(text: &[u8]) -> Result<Self, Violation> {
+        Self::parse_with_repeats(text, |_| false)
+    }
+
+    /// Keeps each value of the keys for which `may_repeat` holds. [`Self::get`] gives the first.
+    pub fn parse_with_repeats(
+        text: &[u8],
+        may_repeat: impl Fn(&str) -> bool,
+    ) -> Result<Self, Violation> {
         let mut keys = Self(Vec::new());
         for item in items(text) {
             let item = String::from_utf8_lossy(item);
@@ -44,15 +59,14 @@ impl Keys {
                 .filter(|(key, _)| (1..=MAX_KEY_LENGTH).contains(&key.len()))
                 .ok_or_else(|| Violation::new("its text has an item that is not KEY=VALUE"))?;
             match keys.get(key) {
-                // A redirect may name several addresses.
-                Some(first) if first == value || key == "TargetAddress" => {}
-                Some(_) => {
+                Some(first) if first == value => {}
+                Some(_) if !may_repeat(key) => {
                     return Err(Violation(format!("it gave {} two values", quote(key))));
                 }
-                None if keys.0.len() == MAX_KEYS => {
+                _ if keys.0.len() == MAX_KEYS => {
                     return Err(Violation(format!("it sent more than {MAX_KEYS} keys")));
                 }
-                None => keys.0.push((key.to_owned(), value.to_owned())),
+                _ => keys.0.push((key.to_owned(), value.to_owned())),
             }
         }
         Ok(keys)
@@ -95,6 +109,7 @@ pub fn bad_value(key: &str, value: &str) -> Violation {
 
 /// Decimal, or hex after `0x`.
 pub fn parse_number<T: TryFrom<u64>>(value: &str) -> Option<T> {
+    let value = value.trim_ascii();
     let (digits, radix) = match value.split_at_checked(2) {
         Some(("0x" | "0X", digits)) => (digits, 16),
         _ => (value, 10),
@@ -105,12 +120,14 @@ pub fn parse_number<T: TryFrom<u64>>(value: &str) -> Option<T> {
 fn parse_binary(value: &str) -> Option<Vec<u8>> {
     const BASE64: GeneralPurpose = GeneralPurpose::new(
         &base64::alphabet::STANDARD,
-        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+        GeneralPurposeConfig::new()
+            .with_decode_padding_mode(DecodePaddingMode::Indifferent)
+            .with_decode_allow_trailing_bits(true),
     );
     match value.split_at_checked(2)? {
         // An odd number of digits implies a leading zero.
         ("0x" | "0X", digits) => hex::decode("0".repeat(digits.len() % 2) + digits).ok(),
-        ("0b" | "0B", digits) => BASE64.decode(digits).ok(),
+        ("0b" | "0B", digits) => BASE64.decode(digits.trim_end_matches('=')).ok(),
         _ => None,
     }
 }

@@ -66,13 +66,15 @@ impl Query {
             )));
         }
         match pdu.opcode() {
-            opcode::TEXT_RESPONSE if pdu.task_tag() == TASK_TAG => {
+            // One request is open, so the task tag says nothing.
+            opcode::TEXT_RESPONSE => {
                 self.incoming.push(&pdu.data, MAX_LISTING)?;
                 if pdu.has_flag(FINAL) && !pdu.has_flag(CONTINUE) {
                     return parse_listing(&self.incoming.take()).map(Step::Done);
                 }
+                // Without a transfer tag there is no way to ask for more.
                 if pdu.transfer_tag() == NO_TAG {
-                    return Err(Violation::new("its list of targets breaks off"));
+                    return parse_unfinished(&self.incoming.take()).map(Step::Done);
                 }
                 let more = Pdu::new(opcode::TEXT_REQUEST, FINAL, TASK_TAG);
                 Ok(Step::Send(more.answering(pdu)))
@@ -88,6 +90,18 @@ impl Query {
             ))),
         }
     }
+}
+
+/// Leaves out a last pair without its zero byte, since half of a name may be another target's.
+fn parse_unfinished(text: &[u8]) -> Result<Listing, Violation> {
+    let end = text.iter().rposition(|&byte| byte == 0);
+    let (whole, rest) = text.split_at(end.map_or(0, |end| end + 1));
+    let mut listing = parse_listing(whole)?;
+    if !rest.is_empty() {
+        let warning = "skipped the end of the list of targets, which breaks off";
+        listing.warnings.push(warning.into());
+    }
+    Ok(listing)
 }
 
 fn parse_listing(text: &[u8]) -> Result<Listing, Violation> {
@@ -122,7 +136,7 @@ fn parse_listing(text: &[u8]) -> Result<Listing, Violation> {
             }
             (Some(_), _) => continue,
             (None, _) => {
-                in_entry = false;
+                in_entry &= !item.starts_with("TargetName");
                 format!("skipped {}, which is not KEY=VALUE", quote(&item))
             }
         };

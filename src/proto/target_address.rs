@@ -42,27 +42,46 @@ impl FromStr for TargetAddress {
 }
 
 fn parse(text: &str) -> Option<TargetAddress> {
+    // Nothing depends on the tag, so one that makes no sense costs no address.
     let (endpoint, group) = match text.split_once(',') {
-        Some((endpoint, group)) => (endpoint, Some(parse_number(group)?)),
-        None => (text, None),
+        Some((endpoint, group)) => (endpoint.trim_ascii(), parse_number(group)),
+        None => (text.trim_ascii(), None),
     };
-    let (host, port) = match endpoint.strip_prefix('[') {
-        Some(rest) => {
-            let (address, port) = rest.split_once(']')?;
-            // A zone names an interface of the target's host, which means nothing here.
-            let address: Ipv6Addr = address.split('%').next()?.parse().ok()?;
-            (address.to_canonical().to_string(), port)
-        }
-        None => {
-            let (host, port) = endpoint.split_at(endpoint.find(':').unwrap_or(endpoint.len()));
-            (is_host(host).then(|| host.to_ascii_lowercase())?, port)
-        }
+    let (host, port) = match (endpoint.strip_prefix('['), endpoint.rsplit_once(':')) {
+        (Some(rest), _) => match rest.split_once(']')? {
+            (host, "") => (parse_host(host)?, ""),
+            (host, rest) => (parse_host(host)?, rest.strip_prefix(':')?),
+        },
+        // As for Linux, the last colon of an IPv6 address without brackets begins the port if it can.
+        (None, Some((host, port))) => match parse_host(host) {
+            Some(host) if port.bytes().all(|byte| byte.is_ascii_digit()) => (host, port),
+            _ => (parse_host(endpoint)?, ""),
+        },
+        (None, None) => (parse_host(endpoint)?, ""),
     };
     let port = match port {
         "" => DEFAULT_PORT,
-        _ => parse_number(port.strip_prefix(':')?).filter(|&port| port != 0)?,
+        _ => parse_number(port).filter(|&port| port != 0)?,
     };
     Some(TargetAddress { host, port, group })
+}
+
+fn parse_host(text: &str) -> Option<String> {
+    if text.contains(':') {
+        // A zone names an interface of the target's host, which means nothing here.
+        let address: Ipv6Addr = text.split('%').next()?.parse().ok()?;
+        return Some(address.to_canonical().to_string());
+    }
+    if is_host(text) {
+        return Some(text.to_ascii_lowercase());
+    }
+    // Zeroes that pad an IPv4 address are dropped where octal and decimal agree.
+    let unpad = |part: &str| {
+        let number = part.parse::<u8>().ok()?;
+        (number < 8 || number.to_string() == part).then_some(number)
+    };
+    let parts: Vec<u8> = text.split('.').map(unpad).collect::<Option<_>>()?;
+    Some(Ipv4Addr::from(<[u8; 4]>::try_from(parts).ok()?).to_string())
 }
 
 /// Whether this is an IPv4 address or a host name.

@@ -113,9 +113,9 @@ BAD_LOGINS = {
     "a huge segment": announcing(0xFF_FFFF),
     "another opcode": with_byte(0, Pdu.RESPONSE),
     "unknown status": with_byte(36, 0x7F),
-    "no burst": with_keys(MaxBurstLength="0"),
+    "error recovery": with_keys(ErrorRecoveryLevel="2"),
     "no segment": with_keys(MaxRecvDataSegmentLength="0"),
-    "not a number": with_keys(FirstBurstLength="many"),
+    "not a number": with_keys(MaxRecvDataSegmentLength="many"),
     "a digest that was not offered": with_keys(HeaderDigest="MD5"),
     "text without end": lambda pdu: with_byte(1, pdu.header[1] & 0x0C | 0x40)(
         Pdu(pdu.header, b"X-a=b\0" * 1000)

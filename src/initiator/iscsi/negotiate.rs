@@ -1,6 +1,6 @@
 //! Takes a new connection through its login, and follows redirects.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use tokio::time::timeout;
@@ -76,7 +76,15 @@ pub async fn open(
                 })?;
         match last {
             Step::Redirect { temporary, address } => {
-                (current.host, current.port) = (address.host, address.port);
+                // A target that listens on every address may name that wildcard.
+                if !address
+                    .host
+                    .parse()
+                    .is_ok_and(|ip: IpAddr| ip.is_unspecified())
+                {
+                    current.host = address.host;
+                }
+                current.port = address.port;
                 moved_for_good &= !temporary;
                 if moved_for_good {
                     moved_to = Some(current.clone());

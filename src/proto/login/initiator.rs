@@ -8,7 +8,7 @@ use super::{Flags, ISID, LoginError, Params, STATUS, Stage, Status, TSIH};
 use crate::proto::Violation;
 use crate::proto::chap::{Algorithm, Challenge, Chap};
 use crate::proto::keys::{self, Incoming, Keys, MAX_TEXT, Outgoing};
-use crate::proto::pdu::{IMMEDIATE, Pdu, opcode};
+use crate::proto::pdu::{CONTINUE, FINAL, IMMEDIATE, Pdu, opcode};
 use crate::proto::target_address::TargetAddress;
 use crate::text::escape;
 
@@ -68,6 +68,31 @@ enum Awaiting {
     /// Its answer to our challenge. With it is the response that we gave to the target's own.
     Proof(Challenge, Vec<u8>),
     Nothing,
+}
+
+/// The target's answer to AuthMethod.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method<'a> {
+    Unnamed,
+    None,
+    Chap,
+    Other(&'a str),
+}
+
+impl<'a> Method<'a> {
+    fn read(keys: &'a Keys) -> Self {
+        let Some(value) = keys.get("AuthMethod") else {
+            return Self::Unnamed;
+        };
+        let is = |word| keys::is_word(value, word);
+        if is("CHAP") {
+            Self::Chap
+        } else if is("None") || is(keys::NOT_UNDERSTOOD) || is(keys::IRRELEVANT) {
+            Self::None
+        } else {
+            Self::Other(value)
+        }
+    }
 }
 
 pub struct InitiatorLogin {
@@ -140,18 +165,18 @@ impl InitiatorLogin {
         if flags.continues || self.flags.continues {
             return Ok(Step::Send(self.next_request()));
         }
-        let keys = Keys::parse(&self.incoming.take())?;
-        if flags.stage == Stage::Security {
-            self.authenticate(&keys, flags.next.is_some())?;
+        let keys = parse_answer(&self.incoming.take())?;
+        let stage = flags.next.unwrap_or(flags.stage);
+        if self.flags.stage == Stage::Security {
+            self.authenticate(&keys, stage != Stage::Security)?;
         }
         self.negotiate(&keys)?;
-        match flags.next {
-            Some(Stage::FullFeature) => return self.finish(response).map(Step::Done),
-            Some(stage) => {
-                self.flags.stage = stage;
-                self.negotiation.offer(&mut self.outgoing);
-            }
-            None => {}
+        if stage == Stage::FullFeature {
+            return self.finish(response).map(Step::Done);
+        }
+        if stage != self.flags.stage {
+            self.flags.stage = stage;
+            self.negotiation.offer(&mut self.outgoing);
         }
         Ok(Step::Send(self.next_request()))
     }
@@ -170,13 +195,22 @@ impl InitiatorLogin {
         request.with_data(piece)
     }
 
+    /// The task tag, ISID and version are not looked at: one request is open, and nothing uses them.
     fn check_header(&self, response: &Pdu) -> Result<Flags, LoginError> {
-        let flags = Flags::read(response)?;
-        let problem = if response.task_tag() != TASK_TAG {
-            "it answered another task"
-        } else if flags.stage != self.flags.stage {
+        // T and C exclude each other, and Linux heeds T.
+        let ignored = if response.has_flag(FINAL) {
+            CONTINUE
+        } else {
+            0
+        };
+        let flags = Flags::read(response.header[1] & !ignored)?;
+        // Without CHAP, Linux starts past the security stage, and a target may take that for granted.
+        let may_be_ahead = self.settings.chap.is_none() && !self.flags.continues;
+        let problem = if flags.stage < self.flags.stage
+            || (flags.stage > self.flags.stage && !may_be_ahead)
+        {
             "it answered in another stage"
-        } else if flags.next.is_some() && flags.next != self.flags.next {
+        } else if flags.next.is_some() && self.flags.next.is_none() {
             if self.is_mutual() && !matches!(self.awaiting, Awaiting::Nothing) {
                 return Err(LoginError::MutualChapSkipped);
             }
@@ -194,9 +228,7 @@ impl InitiatorLogin {
         if status.is_redirect() {
             return Ok(Step::Redirect {
                 temporary: status != Status::MOVED_PERMANENTLY,
-                address: Keys::parse(&response.data)?
-                    .require("TargetAddress")?
-                    .parse()?,
+                address: read_redirect(&response.data)?,
             });
         }
         if status == Status::AUTHENTICATION_FAILED && self.settings.chap.is_none() {
@@ -212,26 +244,26 @@ impl InitiatorLogin {
 
     /// Returns `Ok` with `leaving` set only once the target has given every proof that is due.
     fn authenticate(&mut self, keys: &Keys, leaving: bool) -> Result<(), LoginError> {
-        let method = keys.get("AuthMethod");
+        let method = Method::read(keys);
         let Some(chap) = &self.settings.chap else {
             self.awaiting = Awaiting::Nothing;
             return match method {
-                None | Some("None") => Ok(()),
-                Some(_) => Err(LoginError::ChapRequired),
+                Method::Unnamed | Method::None => Ok(()),
+                Method::Chap | Method::Other(_) => Err(LoginError::ChapRequired),
             };
         };
         self.awaiting = match &self.awaiting {
-            Awaiting::Method if method == Some("CHAP") && !leaving => {
+            Awaiting::Method if method == Method::Chap && !leaving => {
                 self.outgoing.push("CHAP_A", ALGORITHMS);
                 Awaiting::Challenge
             }
-            Awaiting::Method if method.is_none() && !leaving => Awaiting::Method,
+            Awaiting::Method if method == Method::Unnamed && !leaving => Awaiting::Method,
             Awaiting::Method if chap.target.is_some() => {
                 return Err(LoginError::MutualChapSkipped);
             }
             Awaiting::Method => match method {
-                None | Some("None" | "CHAP") => Awaiting::Nothing,
-                Some(other) => return Err(keys::bad_value("AuthMethod", other).into()),
+                Method::Other(name) => return Err(keys::bad_value("AuthMethod", name).into()),
+                _ => Awaiting::Nothing,
             },
             Awaiting::Challenge => answer_challenge(keys, chap, &mut self.outgoing)?,
             Awaiting::Proof(challenge, our_response) => {
@@ -246,7 +278,7 @@ impl InitiatorLogin {
     fn negotiate(&mut self, keys: &Keys) -> Result<(), Violation> {
         for (key, value) in keys.iter() {
             match key {
-                "TargetPortalGroupTag" => self.portal_group = Some(keys.require_number(key)?),
+                "TargetPortalGroupTag" => self.portal_group = read_portal_group(value),
                 "TargetAlias" => self.alias = Some(escape(value)),
                 "TargetAddress" | "TargetName" | "InitiatorName" | "SessionType" => {}
                 _ if super::is_security_key(key) => {}
@@ -273,6 +305,25 @@ impl InitiatorLogin {
             }),
         }
     }
+}
+
+fn parse_answer(text: &[u8]) -> Result<Keys, Violation> {
+    Keys::parse_with_repeats(text, |key| !super::is_security_key(key))
+}
+
+/// The first usable address, of what may be several.
+fn read_redirect(text: &[u8]) -> Result<TargetAddress, Violation> {
+    let keys = parse_answer(text)?;
+    let mut addresses = keys.iter().filter(|(key, _)| *key == "TargetAddress");
+    match addresses.find_map(|(_, value)| value.parse().ok()) {
+        Some(address) => Ok(address),
+        None => keys.require("TargetAddress")?.parse(),
+    }
+}
+
+/// The tag only tells portal groups apart. Its low 16 bits do that no worse than a missing tag.
+fn read_portal_group(value: &str) -> Option<u16> {
+    u16::try_from(keys::parse_number::<u64>(value)? & 0xffff).ok()
 }
 
 fn answer_challenge(keys: &Keys, chap: &Chap, text: &mut Outgoing) -> Result<Awaiting, LoginError> {

@@ -16,7 +16,7 @@ pub use status::Status;
 use super::Violation;
 use super::chap::{Algorithm, Challenge, Credential};
 use super::keys::{Keys, Outgoing};
-use super::pdu::{CONTINUE, FINAL, MAX_DATA, Pdu};
+use super::pdu::{CONTINUE, FINAL, MAX_DATA};
 use crate::text::is_unprintable;
 
 /// The most PDUs that a peer may send in one login. With mutual CHAP it takes four.
@@ -55,16 +55,15 @@ struct Flags {
 }
 
 impl Flags {
-    fn read(pdu: &Pdu) -> Result<Self, Violation> {
-        let byte = pdu.header[1];
+    fn read(byte: u8) -> Result<Self, Violation> {
         let invalid = || Violation(format!("its login flags {byte:#04x} make no sense"));
         let stage = match byte >> 2 & 3 {
             0 => Stage::Security,
             1 => Stage::Operational,
             _ => return Err(invalid()),
         };
-        let continues = pdu.has_flag(CONTINUE);
-        let next = match (pdu.has_flag(FINAL), continues, byte & 3) {
+        let continues = byte & CONTINUE != 0;
+        let next = match (byte & FINAL != 0, continues, byte & 3) {
             (false, ..) => None,
             (true, false, 1) if stage == Stage::Security => Some(Stage::Operational),
             (true, false, 3) => Some(Stage::FullFeature),
@@ -111,9 +110,14 @@ fn is_security_key(key: &str) -> bool {
 }
 
 fn read_challenge(keys: &Keys, algorithm: Algorithm) -> Result<Challenge, Violation> {
+    // A peer may print the identifier as a signed byte.
+    let signed = keys.get("CHAP_I").and_then(|id| id.parse::<i8>().ok());
     Ok(Challenge {
         algorithm,
-        id: keys.require_number("CHAP_I")?,
+        id: signed.map_or_else(
+            || keys.require_number("CHAP_I"),
+            |id| Ok(id.cast_unsigned()),
+        )?,
         bytes: keys.require_binary("CHAP_C")?,
     })
 }

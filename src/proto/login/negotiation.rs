@@ -1,4 +1,7 @@
 //! The operational keys. Either end may propose one, so both ends share these rules.
+//!
+//! An initiator cannot correct a target's last answer. So where one is beyond the offer or makes no
+//! sense, it goes on with a value that is safe whatever the target meant, and fails if there is none.
 
 use crate::proto::Violation;
 use crate::proto::keys::{self, IRRELEVANT, NOT_UNDERSTOOD, Outgoing, REJECT};
@@ -13,7 +16,9 @@ const TARGET_FIRST_BURST: u32 = 64 * 1024;
 /// The largest length that the keys allow, rounded down to whole pages.
 const MAX_BURST: u32 = (1 << 24) - 4096;
 const SHORTEST_LENGTH: u32 = 512;
+const LONGEST_LENGTH: u32 = (1 << 24) - 1;
 
+const ERROR_RECOVERY_LEVEL: &str = "ErrorRecoveryLevel";
 const MAX_RECV_SEGMENT: &str = "MaxRecvDataSegmentLength";
 
 /// What a login settled, seen from this end.
@@ -62,6 +67,8 @@ struct Key {
     /// The peer has proposed, answered or declined it.
     settled: bool,
     declined: bool,
+    /// The peer gave no usable value.
+    unknown: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -104,7 +111,7 @@ impl Negotiation {
             ("DefaultTime2Retain", Min, All, 0, 20),
             ("IFMarker", And, All, 0, 0),
             ("OFMarker", And, All, 0, 0),
-            ("ErrorRecoveryLevel", Min, All, 0, 0),
+            (ERROR_RECOVERY_LEVEL, Min, All, 0, 0),
             ("InitialR2T", Or, Normal, initial_r2t, 1),
             ("ImmediateData", And, Normal, 1, 1),
             ("MaxBurstLength", Length, Normal, MAX_BURST, 262_144),
@@ -126,6 +133,7 @@ impl Negotiation {
             offered: false,
             settled: false,
             declined: false,
+            unknown: false,
         };
         Self {
             side,
@@ -179,14 +187,14 @@ impl Negotiation {
         text: &mut Outgoing,
     ) -> Result<(), Violation> {
         if let Some(key) = self.keys.iter_mut().find(|key| key.name == name) {
-            return key.handle(value, text);
+            return key.handle(value, self.side, text);
         }
         if keys::is_refusal(value) {
             return Ok(());
         }
         match name {
-            MAX_RECV_SEGMENT => self.peer_segment = Some(parse_length(name, value)?),
-            "iSERHelloRequired" if self.side.iser && value == "Yes" => {
+            MAX_RECV_SEGMENT => self.note_peer_segment(value)?,
+            "iSERHelloRequired" if self.side.iser && keys::is_word(value, "Yes") => {
                 return Err(Violation::new(
                     "it requires iSER Hello messages, which iserd does not use",
                 ));
@@ -203,6 +211,20 @@ impl Negotiation {
             }
             "TaskReporting" => text.push(name, REJECT),
             _ => text.push(name, NOT_UNDERSTOOD),
+        }
+        Ok(())
+    }
+
+    fn note_peer_segment(&mut self, value: &str) -> Result<(), Violation> {
+        if self.side.is_target {
+            self.peer_segment = Some(parse_length(MAX_RECV_SEGMENT, value, SHORTEST_LENGTH)?);
+            return Ok(());
+        }
+        match parse_length(MAX_RECV_SEGMENT, value, 1) {
+            Ok(length) => self.peer_segment = Some(length.min(self.peer_segment.unwrap_or(length))),
+            // Only writes on TCP are cut to this length.
+            Err(_) if self.side.iser || self.side.discovery => {}
+            Err(violation) => return Err(violation),
         }
         Ok(())
     }
@@ -234,6 +256,10 @@ impl Negotiation {
                 (send, receive) = (receive, send);
             }
         }
+        // An initiator that does not know how much it may send unasked sends nothing.
+        let is_unknown = |name| !self.side.is_target && self.key(name).unknown;
+        let has_no_limit = is_unknown("FirstBurstLength")
+            || (self.side.iser && is_unknown("TargetRecvDataSegmentLength"));
         Params {
             max_send_segment: send,
             max_recv_segment: receive,
@@ -242,13 +268,13 @@ impl Negotiation {
             header_digest: value("HeaderDigest") == 1,
             data_digest: value("DataDigest") == 1,
             initial_r2t: value("InitialR2T") == 1,
-            immediate_data: value("ImmediateData") == 1,
+            immediate_data: value("ImmediateData") == 1 && !has_no_limit,
         }
     }
 
     /// Keeps a target's FirstBurstLength within the MaxBurstLength of the same offer.
     pub fn cap_first_burst(&mut self, max_burst: Option<&str>) {
-        let limit = max_burst.and_then(|value| parse_length("", value).ok());
+        let limit = max_burst.and_then(|value| parse_length("", value, SHORTEST_LENGTH).ok());
         let first = self
             .keys
             .iter_mut()
@@ -265,55 +291,93 @@ impl Negotiation {
 }
 
 impl Key {
-    fn handle(&mut self, value: &str, text: &mut Outgoing) -> Result<(), Violation> {
-        self.settled = true;
+    fn handle(&mut self, value: &str, side: Side, text: &mut Outgoing) -> Result<(), Violation> {
+        let is_repeat = std::mem::replace(&mut self.settled, true);
+        let is_proposal = !self.offered && (side.is_target || !is_repeat);
         if keys::is_refusal(value) {
-            self.declined = value == REJECT;
-            // Doing without an optional feature is always safe.
-            if self.rule == Rule::And {
-                self.result = 0;
-            }
-        } else if self.offered {
-            self.result = self.parse(value)?;
-            if self.combine(self.result) != self.result {
-                return Err(Violation(format!(
-                    "it answered {}={} with {}",
-                    self.name,
-                    self.format(self.ours),
-                    quote(value)
-                )));
-            }
-        } else if self.rule == Rule::Digest {
-            let supported = |choice| self.parse(choice).ok().filter(|&crc| crc <= self.ours);
-            let choice = value.split(',').find_map(supported);
-            self.result = choice.unwrap_or(0);
-            text.push(
-                self.name,
-                choice.map_or(REJECT.into(), |crc| self.format(crc)),
-            );
-        } else {
-            self.result = self.combine(self.parse(value)?);
-            text.push(self.name, self.format(self.result));
+            self.declined = keys::is_word(value, REJECT);
+            self.do_without();
+            return Ok(());
+        }
+        let agreed = match self.rule {
+            Rule::Digest if is_proposal => self.choose_digest(value),
+            Rule::Digest => self.take_digest(value, is_repeat).map(|()| true)?,
+            _ => self.take_value(value, side, is_proposal)?,
+        };
+        match (is_proposal, agreed) {
+            (true, true) => text.push(self.name, self.format(self.result)),
+            (true, false) => text.push(self.name, REJECT),
+            (false, _) => {}
         }
         Ok(())
     }
 
+    /// Doing without an optional feature is always safe.
+    fn do_without(&mut self) {
+        self.unknown = true;
+        if self.rule == Rule::And {
+            self.result = 0;
+        }
+    }
+
+    /// Returns whether the list has a digest that will do.
+    fn choose_digest(&mut self, list: &str) -> bool {
+        let supported = |choice| self.parse(choice).ok().filter(|&crc| crc <= self.ours);
+        let choice = list.split(',').find_map(supported);
+        (self.result, self.declined) = (choice.unwrap_or(0), choice.is_none());
+        choice.is_some()
+    }
+
+    /// Whether it is the digest that we wanted is judged at the end, where the error can name the setting.
+    fn take_digest(&mut self, value: &str, is_repeat: bool) -> Result<(), Violation> {
+        let digest = self.parse(value)?;
+        if is_repeat && digest != self.result {
+            return Err(Violation(format!("it gave {} two values", self.name)));
+        }
+        self.result = digest;
+        Ok(())
+    }
+
+    /// Returns whether the value was usable.
+    fn take_value(
+        &mut self,
+        value: &str,
+        side: Side,
+        is_proposal: bool,
+    ) -> Result<bool, Violation> {
+        let theirs = self.parse(value);
+        // Above level 0 a target may keep the writes of a lost connection, and ask for data again.
+        if self.name == ERROR_RECOVERY_LEVEL && !is_proposal && !side.discovery && theirs != Ok(0) {
+            let answer = quote(value);
+            return Err(Violation(format!(
+                "it answered {}=0 with {answer}",
+                self.name
+            )));
+        }
+        match theirs {
+            Ok(theirs) => self.result = self.combine(theirs),
+            Err(violation) if side.is_target => return Err(violation),
+            Err(_) => self.do_without(),
+        }
+        if !side.is_target {
+            // Of several values, the most cautious holds.
+            self.ours = self.combine(self.result);
+        }
+        Ok(side.is_target || !self.unknown)
+    }
+
     fn combine(&self, theirs: u32) -> u32 {
         match self.rule {
-            Rule::Length | Rule::Min | Rule::And => theirs.min(self.ours),
             Rule::Max | Rule::Or => theirs.max(self.ours),
-            // Judged at the end, where the error can name the setting.
-            Rule::Digest => theirs,
+            _ => theirs.min(self.ours),
         }
     }
 
     fn parse(&self, value: &str) -> Result<u32, Violation> {
-        let parsed = match (self.rule, value) {
-            (Rule::Length, _) => return parse_length(self.name, value),
-            (Rule::Min | Rule::Max, _) => keys::parse_number(value),
-            (Rule::And | Rule::Or, "No") | (Rule::Digest, "None") => Some(0),
-            (Rule::And | Rule::Or, "Yes") | (Rule::Digest, "CRC32C") => Some(1),
-            _ => None,
+        let parsed = match self.rule {
+            Rule::Length => return parse_length(self.name, value, SHORTEST_LENGTH),
+            Rule::Min | Rule::Max => keys::parse_number(value),
+            _ => (0..=1).find(|&choice| keys::is_word(value, &self.format(choice))),
         };
         parsed.ok_or_else(|| keys::bad_value(self.name, value))
     }
@@ -328,9 +392,13 @@ impl Key {
 }
 
 /// A length past the standard's 24 bits is cut down to them: using less is always allowed.
-fn parse_length(name: &str, value: &str) -> Result<u32, Violation> {
-    keys::parse_number::<u32>(value)
-        .filter(|&length| length >= SHORTEST_LENGTH)
-        .map(|length| length.min((1 << 24) - 1))
+fn parse_length(name: &str, value: &str, shortest: u32) -> Result<u32, Violation> {
+    keys::parse_number::<u64>(value)
+        .map(|length| {
+            u32::try_from(length)
+                .unwrap_or(u32::MAX)
+                .min(LONGEST_LENGTH)
+        })
+        .filter(|&length| length >= shortest)
         .ok_or_else(|| keys::bad_value(name, value))
 }

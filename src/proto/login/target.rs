@@ -199,7 +199,7 @@ impl TargetLogin {
         if !same_session {
             return Err(Violation::new("it changed its ISID or TSIH during the login").into());
         }
-        let flags = Flags::read(request)?;
+        let flags = Flags::read(request.header[1])?;
         if self.stage.is_some_and(|stage| stage != flags.stage) {
             return Err(Violation::new("it changed the login stage without consent").into());
         }

@@ -55,6 +55,20 @@ fn iser() -> Settings {
     }
 }
 
+fn discovery() -> Settings {
+    Settings {
+        target_name: None,
+        ..settings()
+    }
+}
+
+fn with_chap(target_secret: Option<&str>) -> Settings {
+    Settings {
+        chap: Some(chap("b", target_secret)),
+        ..settings()
+    }
+}
+
 #[test]
 fn the_first_request_has_the_standards_layout() {
     let (_, request) = InitiatorLogin::start(settings());
@@ -112,13 +126,9 @@ fn the_targets_proposals_are_answered_and_not_offered_again() {
     assert!(offer.starts_with("InitialR2T=Yes MaxBurstLength=4096 X-com.example=NotUnderstood"));
     assert_eq!(offer.matches("MaxBurstLength").count(), 1);
 
-    let discovery = Settings {
-        target_name: None,
-        ..settings()
-    };
     let late = (0x04, "MaxOutstandingR2T=8 TargetAlias=x IFMarker=Reject");
     assert_eq!(
-        sent(play(discovery, &[NO_CHAP, late])),
+        sent(play(discovery(), &[NO_CHAP, late])),
         (0x87, "MaxOutstandingR2T=1".into())
     );
 }
@@ -135,26 +145,168 @@ fn declined_keys_take_safe_values() {
     assert_eq!(session.alias.unwrap(), r"a\u{1b}b");
 }
 
+fn params(settings: Settings, answer: &str) -> Params {
+    session(play(settings, &[NO_CHAP, (0x87, answer)])).params
+}
+
 #[test]
-fn an_answer_beyond_the_offer_is_refused() {
+fn an_answer_that_cannot_matter_changes_nothing() {
     for answer in [
         "InitialR2T=No",
-        "DataPDUInOrder=No",
-        "DataSequenceInOrder=No",
-        "ErrorRecoveryLevel=1",
-        "MaxOutstandingR2T=2",
-        "IFMarker=Yes",
-        "FirstBurstLength=524289",
-        "MaxBurstLength=511",
-        "MaxRecvDataSegmentLength=0",
-        "TargetRecvDataSegmentLength=8193",
-        "ImmediateData=yes",
-        "HeaderDigest=MD5",
-        "TargetPortalGroupTag=65536",
+        "InitialR2T=perhaps",
+        "DataPDUInOrder=No DataSequenceInOrder=No",
+        "MaxOutstandingR2T=16 MaxConnections=8",
+        "MaxOutstandingR2T=0 MaxConnections=",
+        "IFMarker=Yes OFMarker=Yes",
+        "DefaultTime2Wait=-1 DefaultTime2Retain=60",
+        "MaxBurstLength=0",
+        "ImmediateData=YES HeaderDigest=none DataDigest=NOTUNDERSTOOD",
+        "ErrorRecoveryLevel=Irrelevant",
+        "TargetAlias=a TargetAlias=b",
     ] {
-        let error = play(iser(), &[NO_CHAP, (0x87, answer)]).unwrap_err();
+        for settings in [settings, iser] {
+            assert_eq!(
+                params(settings(), answer),
+                params(settings(), ""),
+                "{answer}"
+            );
+        }
+    }
+    let unused = "ErrorRecoveryLevel=2 MaxRecvDataSegmentLength=0 FirstBurstLength=x";
+    assert_eq!(params(discovery(), unused).max_send_segment, 8192);
+    assert_eq!(
+        params(iser(), "MaxRecvDataSegmentLength=0").max_send_segment,
+        8192
+    );
+}
+
+#[test]
+fn lengths_stay_within_both_the_offer_and_the_answer() {
+    for (answer, first_burst, segment) in [
+        (
+            "FirstBurstLength=16777215 MaxBurstLength=0xffffffffff",
+            524_288,
+            8192,
+        ),
+        ("FirstBurstLength=65536 MaxBurstLength=4096", 4096, 8192),
+        ("FirstBurstLength=4096 FirstBurstLength=8192", 4096, 8192),
+        ("FirstBurstLength=8192 FirstBurstLength=4096", 4096, 8192),
+        ("MaxRecvDataSegmentLength=256", 65536, 256),
+        (
+            "MaxRecvDataSegmentLength=1024 MaxRecvDataSegmentLength=2048",
+            65536,
+            1024,
+        ),
+    ] {
+        let params = params(settings(), answer);
+        assert_eq!(
+            (params.first_burst, params.max_send_segment),
+            (first_burst, segment),
+            "{answer}"
+        );
+        assert!(params.immediate_data);
+    }
+    let large = params(
+        iser(),
+        "TargetRecvDataSegmentLength=262144 InitiatorRecvDataSegmentLength=262144",
+    );
+    assert_eq!(
+        (large.max_send_segment, large.max_recv_segment),
+        (8192, 8192)
+    );
+}
+
+#[test]
+fn no_data_goes_unasked_without_a_known_limit() {
+    for answer in [
+        "FirstBurstLength=0",
+        "FirstBurstLength=many",
+        "FirstBurstLength=Reject",
+        "ImmediateData=1",
+        "ImmediateData=No ImmediateData=Yes",
+        "TargetRecvDataSegmentLength=0",
+    ] {
+        assert!(!params(iser(), answer).immediate_data, "{answer}");
+    }
+}
+
+#[test]
+fn an_answer_on_which_data_depends_is_refused() {
+    for answer in [
+        "ErrorRecoveryLevel=1",
+        "MaxRecvDataSegmentLength=0",
+        "HeaderDigest=MD5",
+        "HeaderDigest=None,CRC32C",
+        "DataDigest=CRC32C DataDigest=None",
+        "AuthMethod=None AuthMethod=CHAP",
+    ] {
+        let error = play(settings(), &[NO_CHAP, (0x87, answer)]).unwrap_err();
         assert_says(error, answer.split('=').next().unwrap());
     }
+}
+
+#[test]
+fn any_portal_group_tag_will_do() {
+    for (tags, group) in [
+        ("0x10", Some(16)),
+        ("65537", Some(1)),
+        ("", None),
+        ("1 TargetPortalGroupTag=2", Some(2)),
+    ] {
+        let answer = format!("TargetPortalGroupTag={tags}");
+        assert_eq!(
+            session(play(settings(), &[(0x83, &answer)])).portal_group,
+            group
+        );
+    }
+}
+
+#[test]
+fn a_target_may_skip_a_stage_that_proves_nothing() {
+    for script in [
+        &[(0x83, "AuthMethod=None")][..],
+        &[(0x87, "MaxBurstLength=65536")],
+        &[(0x04, ""), (0x87, "")],
+        &[(0x81, "AuthMethod=NotUnderstood"), (0xc7, "")],
+    ] {
+        assert_eq!(session(play(settings(), script)).params.first_burst, 65536);
+    }
+    session(play(with_chap(None), &[CHAP, CHALLENGE, (0x83, "")]));
+    let error = play(with_chap(Some("c")), &[CHAP, CHALLENGE, (0x83, "")]).unwrap_err();
+    assert_eq!(error, LoginError::MutualChapSkipped);
+    assert_says(
+        play(settings(), &[NO_CHAP, (0x83, "")]).unwrap_err(),
+        "another stage",
+    );
+    let digest = Settings {
+        header_digest: true,
+        ..settings()
+    };
+    assert_eq!(
+        play(digest, &[(0x83, "")]).unwrap_err(),
+        LoginError::DigestDeclined("header")
+    );
+}
+
+#[test]
+fn a_challenge_has_many_spellings() {
+    let proof = |challenge| {
+        sent(play(
+            with_chap(None),
+            &[(0, "AuthMethod=chap"), (0, challenge)],
+        ))
+        .1
+    };
+    for challenge in [
+        "CHAP_C=0bYw=== CHAP_I=0x61 CHAP_A=0x5",
+        "CHAP_A=5 CHAP_I=97 CHAP_C=0BYx",
+    ] {
+        assert!(proof(challenge).ends_with(RESPONSE), "{challenge}");
+    }
+    assert_eq!(
+        proof("CHAP_A=5 CHAP_I=-2 CHAP_C=0x3"),
+        proof("CHAP_A=5 CHAP_I=254 CHAP_C=0x03")
+    );
 }
 
 #[test]
@@ -233,9 +385,9 @@ fn a_target_cannot_get_round_mutual_chap() {
 
 #[test]
 fn redirects_carry_their_address() {
+    let text = "TargetAddress=[ TargetAddress=[::1]:3261,2 TargetAddress=b";
     for (status, expected) in [(0x0101, true), (0x0102, false)] {
-        let Ok(Step::Redirect { temporary, address }) = fail(status, "TargetAddress=[::1]:3261,2")
-        else {
+        let Ok(Step::Redirect { temporary, address }) = fail(status, text) else {
             panic!("no redirect");
         };
         assert_eq!(

@@ -65,17 +65,37 @@ proptest! {
 fn unusable_entries_are_skipped_with_their_addresses() {
     let listing = read(
         "TargetName=iqn.a:0 TargetName=iqn.\x07 TargetAddress=192.0.2.8 \
-         TargetName=iqn.a:1 TargetAddress=[nonsense] X-a=1 TargetAddress=192.0.2.1,1 \
-         garbage TargetAddress=192.0.2.9",
+         TargetName=iqn.a:1 TargetAddress=[nonsense X-a=1 garbage TargetAddress=192.0.2.1,1 \
+         TargetName:iqn.a:2 TargetAddress=192.0.2.9",
     )
     .unwrap();
-    assert_eq!((listing.targets, listing.warnings.len()), (entries(2), 3));
+    assert_eq!((listing.targets, listing.warnings.len()), (entries(2), 4));
     assert_says(&listing.warnings[0], r"iqn.\u{7}");
     assert_says(&listing.warnings[1], "an address of iqn.a:1");
 
     let flood = read(&"TargetName= ".repeat(100)).unwrap().warnings;
     assert_eq!(flood[32..], ["skipped 68 more unusable entries"]);
     assert_says(read("SendTargets=Reject").unwrap_err(), "Reject");
+}
+
+#[test]
+fn a_response_without_a_transfer_tag_is_the_last() {
+    for flags in [0, CONTINUE, FINAL | CONTINUE] {
+        for (rest, warnings) in [("", 0), ("TargetName=iqn.a:1", 1)] {
+            let text = format!("TargetName=iqn.a:0\0{rest}");
+            let last = Pdu::new(opcode::TEXT_RESPONSE, flags, 77).with_transfer_tag(NO_TAG);
+            let step = Query::start()
+                .0
+                .handle_response(&last.with_data(text.into()));
+            let Ok(Step::Done(listing)) = step else {
+                panic!("{step:?}");
+            };
+            assert_eq!(
+                (listing.targets, listing.warnings.len()),
+                (entries(1), warnings)
+            );
+        }
+    }
 }
 
 #[test]

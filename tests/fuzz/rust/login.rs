@@ -55,7 +55,7 @@ fn chap(mutual: bool, secret: &str, target_secret: &str) -> Chap {
 }
 
 fn check_params(params: Params, iser: bool) {
-    assert!(params.max_send_segment >= 512 && params.max_recv_segment >= 512);
+    assert!(params.max_send_segment > 0 && params.max_recv_segment >= 512);
     assert!(params.max_recv_segment <= if iser { 8192 } else { 512 * 1024 });
     assert!((512..=params.max_burst).contains(&params.first_burst));
     assert!(!iser || (params.initial_r2t && !params.header_digest && !params.data_digest));
