@@ -97,3 +97,15 @@ void op_iscsi_start_initiator(struct call *call)
 	link_bind(&initiator->binding, link, call->object);
 	call_reply(call, NULL, 0);
 }
+
+void op_iscsi_start_discovery(struct call *call)
+{
+	struct initiator_object *initiator = initiator_object_of(call->object);
+	struct iscsi_conn *conn = initiator->iscsi.conn;
+	if (initiator->binding.peer || conn->is_iser || conn->listing)
+		call_fail(call, EINVAL, "the connection is not a new discovery session on TCP");
+	else if (!iscsi_start_discovery(conn, call->args))
+		call_fail(call, ENOMEM, "out of memory");
+	else
+		call_reply(call, NULL, 0);
+}

@@ -7,3 +7,4 @@ extern const struct object_type iscsi_initiator_type;
 
 void op_iscsi_connect(struct call *call);
 void op_iscsi_start_initiator(struct call *call);
+void op_iscsi_start_discovery(struct call *call);

@@ -9,7 +9,7 @@ static void answer_calls(struct iscsi_object *iscsi)
 		call_reply(call_unpark(&iscsi->sending), NULL, 0);
 	/* A refusal is often the peer's last word, so a PDU outranks the close. */
 	if (iscsi->receiving && conn->inbox.size) {
-		call_reply(call_unpark(&iscsi->receiving), conn->inbox.bytes, conn->inbox.size);
+		call_reply(call_unpark(&iscsi->receiving), iscsi_inbox_bytes(conn), conn->inbox.size);
 		conn->inbox.size = 0;
 	}
 	if (iscsi->sending && conn->closed)

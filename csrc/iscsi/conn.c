@@ -1,3 +1,5 @@
+#include <stdlib.h>
+
 #include "iscsi/mover.h"
 
 /* A stranger may hold a target's memory this long. An initiator also has a long discovery to read. */
@@ -54,6 +56,7 @@ void iscsi_conn_closed(struct iscsi_conn *conn)
 
 void iscsi_conn_free(struct iscsi_conn *conn)
 {
+	free(conn->listing);
 	conn->mover->free(conn);
 }
 
@@ -153,6 +156,16 @@ void iscsi_conn_expanded(struct iscsi_conn *conn)
 	tell_owner(conn);
 }
 
+bool iscsi_start_discovery(struct iscsi_conn *conn, const struct iserd_iscsi_params *params)
+{
+	conn->listing = malloc(ISCSI_BHS_SIZE + (size_t)max32(params->max_recv_segment, ISCSI_LOGIN_SEGMENT));
+	if (!conn->listing)
+		return false;
+	memcpy(conn->listing, conn->inbox.bytes, conn->inbox.size);
+	conn->params = *params;
+	return true;
+}
+
 void iscsi_attach_session(struct iscsi_conn *conn, const struct iscsi_session_ops *ops, void *session)
 {
 	timer_stop(&conn->deadline);
@@ -167,14 +180,16 @@ void iscsi_pass_to_control(struct iscsi_conn *conn, const struct iscsi_incoming 
 		iscsi_close(conn, "the peer sent a PDU before its last one was answered");
 		return;
 	}
-	if (pdu->length > ISCSI_LOGIN_SEGMENT) {
+	uint8_t *bytes = iscsi_inbox_bytes(conn);
+	bool is_placed = pdu->data == bytes + ISCSI_BHS_SIZE;
+	if (!is_placed && pdu->length > ISCSI_LOGIN_SEGMENT) {
 		iscsi_close(conn, "the peer sent %u bytes of text in one PDU; the limit is %u", pdu->length,
 			    ISCSI_LOGIN_SEGMENT);
 		return;
 	}
-	memcpy(conn->inbox.bytes, pdu->bhs, ISCSI_BHS_SIZE);
-	if (pdu->length)
-		memcpy(conn->inbox.bytes + ISCSI_BHS_SIZE, pdu->data, pdu->length);
+	memcpy(bytes, pdu->bhs, ISCSI_BHS_SIZE);
+	if (!is_placed && pdu->length)
+		memcpy(bytes + ISCSI_BHS_SIZE, pdu->data, pdu->length);
 	conn->inbox.size = ISCSI_BHS_SIZE + pdu->length;
 	tell_owner(conn);
 }

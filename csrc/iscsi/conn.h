@@ -90,7 +90,13 @@ struct iscsi_conn {
 	struct timer deadline; /* for the exchange with the control plane, and for the close after a logout */
 	struct iscsi_pdu control_pdu;
 	struct iscsi_mailbox inbox, outbox;
+	uint8_t *listing; /* an initiator's discovery session: longer bytes for `inbox`, or NULL */
 };
+
+static inline uint8_t *iscsi_inbox_bytes(struct iscsi_conn *conn)
+{
+	return conn->listing ? conn->listing : conn->inbox.bytes;
+}
 
 /* Each returns NULL, with `why` set, on failure, and takes `fd`. The caller then sets the owner. */
 struct iscsi_conn *iscsi_tcp_open(struct reactor *reactor, int fd, bool is_target, struct reason *why);
@@ -125,6 +131,9 @@ static inline void iscsi_expand(struct iscsi_conn *conn, const struct arena *are
 {
 	conn->mover->expand(conn, arena, receives);
 }
+
+/* Applies what a discovery login on TCP settled, before the next request. False if memory is short. */
+bool iscsi_start_discovery(struct iscsi_conn *conn, const struct iserd_iscsi_params *params);
 
 /* From now on every PDU goes to the session. */
 void iscsi_attach_session(struct iscsi_conn *conn, const struct iscsi_session_ops *ops, void *session);

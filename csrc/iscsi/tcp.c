@@ -68,7 +68,7 @@ static bool read_header(struct tcp_conn *tcp)
 		return false;
 	uint32_t size = ISCSI_BHS_SIZE + 4U * header[BHS_AHS_WORDS];
 	uint32_t digest = digest_size(conn->params.header_digest, header);
-	uint32_t limit = conn->session_ops ? conn->params.max_recv_segment : ISCSI_LOGIN_SEGMENT;
+	uint32_t limit = iscsi_conn_segment_limit(conn);
 	tcp->length = bhs_data_length(header);
 	if (unlikely(tcp->length > limit)) {
 		iscsi_close(conn,

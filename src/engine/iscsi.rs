@@ -1,7 +1,10 @@
 //! An iSCSI connection of either role, while the control plane exchanges PDUs on it.
 
+use super::call::plain;
 use super::{Error, Handle, Reply, sys};
 use crate::proto::login::Params;
+
+plain!(sys::iserd_iscsi_params);
 
 pub struct IscsiConnection(pub Handle);
 
@@ -10,6 +13,13 @@ impl IscsiConnection {
     pub async fn send(&self, pdu: &[u8]) -> Result<(), Error> {
         let call = self.0.call(sys::ISERD_OP_ISCSI_SEND).data(pdu);
         call.send().await.map(drop)
+    }
+
+    /// Gives an initiator's discovery session on TCP the digests and segment length of its login.
+    pub async fn start_discovery(&self, params: Params) -> Result<(), Error> {
+        let params = sys::iserd_iscsi_params::from(params);
+        let call = self.0.call(sys::ISERD_OP_ISCSI_START_DISCOVERY);
+        call.args(&params).send().await.map(drop)
     }
 
     /// The next PDU, or why the connection closed. Abandoning the wait may lose a PDU.

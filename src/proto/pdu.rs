@@ -9,6 +9,8 @@ use super::Violation;
 pub const HEADER_SIZE: usize = 48;
 /// The most data in one PDU: the limit during login, and the size of the reactor's mailboxes.
 pub const MAX_DATA: usize = 8192;
+/// The most in a PDU of a list of targets on TCP. istgt sends only what fits into one.
+pub const MAX_DISCOVERY_DATA: u32 = 256 * 1024;
 /// The value of a task tag or transfer tag that names nothing.
 pub const NO_TAG: u32 = u32::MAX;
 
@@ -55,13 +57,17 @@ impl Pdu {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Violation> {
+        Self::from_bytes_within(bytes, MAX_DATA)
+    }
+
+    pub fn from_bytes_within(bytes: &[u8], max_data: usize) -> Result<Self, Violation> {
         match bytes.split_first_chunk() {
-            Some((header, data)) if data.len() <= MAX_DATA => Ok(Self {
+            Some((header, data)) if data.len() <= max_data => Ok(Self {
                 header: *header,
                 data: data.to_vec(),
             }),
             _ => Err(Violation(format!(
-                "a PDU of {} bytes is not a header and at most {MAX_DATA} bytes of data",
+                "a PDU of {} bytes is not a header and at most {max_data} bytes of data",
                 bytes.len()
             ))),
         }

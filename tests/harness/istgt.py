@@ -41,6 +41,10 @@ class Istgt(Peer):
             f"MediaDirectory {folder}",
             f"DiscoveryAuthMethod {_method(self.discovery_chap)}",
             f"DiscoveryAuthGroup AuthGroup{DISCOVERY_GROUP}",
+            # As in the sample config, from which sites start.
+            "FirstBurstLength 262144",
+            "MaxBurstLength 1048576",
+            "MaxRecvDataSegmentLength 262144",
         )
         text += _section(
             "UnitControl",

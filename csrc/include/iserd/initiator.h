@@ -47,6 +47,8 @@ struct iserd_start_initiator_args {
 	struct iserd_iscsi_params params;
 };
 
+/* ISCSI_START_DISCOVERY, after a discovery login on TCP, takes a struct iserd_iscsi_params. */
+
 #define ISERD_EXECUTE_MAX (256 * 1024)
 
 /* LINK_EXECUTE runs one command that reads at most `length` bytes; they follow the result. */

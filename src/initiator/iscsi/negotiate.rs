@@ -9,14 +9,18 @@ use crate::config::{Portal, SessionOptions};
 use crate::engine::{IscsiConnection, Peer};
 use crate::initiator::{Caller, Failure, dial};
 use crate::proto::login::initiator::{InitiatorLogin, Session, Settings, Step};
-use crate::proto::pdu::Pdu;
+use crate::proto::pdu::{MAX_DISCOVERY_DATA, Pdu};
 
 /// For each answer. A target that ends an old session first may take this long.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 8;
 
 async fn receive(connection: &IscsiConnection) -> Result<Pdu, Failure> {
-    Ok(Pdu::from_bytes(connection.receive().await?.bytes())?)
+    let reply = connection.receive().await?;
+    Ok(Pdu::from_bytes_within(
+        reply.bytes(),
+        MAX_DISCOVERY_DATA as usize,
+    )?)
 }
 
 pub async fn exchange(connection: &IscsiConnection, request: Option<&Pdu>) -> Result<Pdu, Failure> {
@@ -91,6 +95,9 @@ pub async fn open(
                 }
             }
             Step::Done(session) => {
+                if settings.target_name.is_none() && !settings.iser {
+                    connection.start_discovery(session.params).await?;
+                }
                 return Ok(Opened {
                     connection,
                     session,

@@ -25,6 +25,7 @@ pub struct Settings {
     pub isid: [u8; 6],
     pub iser: bool,
     /// Digests apply to normal sessions on TCP. A target that declines one is refused.
+    /// Discovery on TCP takes those that the target insists on.
     pub header_digest: bool,
     pub data_digest: bool,
     pub chap: Option<Chap>,
@@ -131,6 +132,7 @@ impl InitiatorLogin {
                 discovery: settings.target_name.is_none(),
                 header_digest: settings.header_digest,
                 data_digest: settings.data_digest,
+                lists_digests: !settings.iser && settings.target_name.is_none(),
             }),
             settings,
             awaiting: Awaiting::Method,

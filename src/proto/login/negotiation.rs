@@ -5,6 +5,7 @@
 
 use crate::proto::Violation;
 use crate::proto::keys::{self, IRRELEVANT, NOT_UNDERSTOOD, Outgoing, REJECT};
+use crate::proto::pdu::MAX_DISCOVERY_DATA;
 use crate::text::quote;
 
 /// The default segment length, and the size of LIO's iSER receive buffers whatever it answers.
@@ -78,6 +79,8 @@ pub(super) struct Side {
     pub discovery: bool,
     pub header_digest: bool,
     pub data_digest: bool,
+    /// An initiator lists both values of each digest, its own first.
+    pub lists_digests: bool,
 }
 
 pub(super) struct Negotiation {
@@ -91,7 +94,7 @@ pub(super) struct Negotiation {
 impl Negotiation {
     pub fn new(side: Side) -> Self {
         use {Rule::*, Scope::*};
-        // A discovery session stays with the control plane, whose PDUs carry no digests.
+        // A discovery session has a digest only where a target insists on it.
         let tcp_io = !side.iser && !side.discovery;
         let header_digest = u32::from(tcp_io && side.header_digest);
         let data_digest = u32::from(tcp_io && side.data_digest);
@@ -155,7 +158,11 @@ impl Negotiation {
             };
             if relevant && !key.offered && !key.settled {
                 key.offered = true;
-                text.push(key.name, key.format(key.ours));
+                let mut value = key.format(key.ours);
+                if key.rule == Rule::Digest && self.side.lists_digests {
+                    value = format!("{value},{}", key.format(1 - key.ours));
+                }
+                text.push(key.name, value);
             }
         }
         self.declare_segment(text);
@@ -170,10 +177,10 @@ impl Negotiation {
         if self.our_segment.is_some() || (iser && !discovery && self.peer_segment.is_none()) {
             return;
         }
-        let length = if iser || discovery {
-            SMALL_SEGMENT
-        } else {
-            LARGE_SEGMENT
+        let length = match (iser, discovery) {
+            (false, false) => LARGE_SEGMENT,
+            (false, true) if !self.side.is_target => MAX_DISCOVERY_DATA,
+            _ => SMALL_SEGMENT,
         };
         self.our_segment = Some(length);
         text.push(MAX_RECV_SEGMENT, length);
@@ -237,6 +244,9 @@ impl Negotiation {
 
     /// A digest on which the ends differ, as "header" or "data", and whether we wanted it.
     pub fn digest_conflict(&self) -> Option<(&'static str, bool)> {
+        if self.side.discovery && self.side.lists_digests {
+            return None;
+        }
         let tcp_io = !self.side.iser && !self.side.discovery;
         [("header", "HeaderDigest"), ("data", "DataDigest")]
             .into_iter()
@@ -300,7 +310,11 @@ impl Key {
             return Ok(());
         }
         let agreed = match self.rule {
-            Rule::Digest if is_proposal => self.choose_digest(value),
+            Rule::Digest if is_proposal => self.choose_digest(value, side),
+            // A target that expects one value may repeat the list, and mean its first.
+            Rule::Digest if side.lists_digests && value.contains(',') => {
+                self.choose_digest(value, side)
+            }
             Rule::Digest => self.take_digest(value, is_repeat).map(|()| true)?,
             _ => self.take_value(value, side, is_proposal)?,
         };
@@ -321,8 +335,9 @@ impl Key {
     }
 
     /// Returns whether the list has a digest that will do.
-    fn choose_digest(&mut self, list: &str) -> bool {
-        let supported = |choice| self.parse(choice).ok().filter(|&crc| crc <= self.ours);
+    fn choose_digest(&mut self, list: &str, side: Side) -> bool {
+        let most = self.ours.max(side.lists_digests.into());
+        let supported = |choice| self.parse(choice).ok().filter(|&crc| crc <= most);
         let choice = list.split(',').find_map(supported);
         (self.result, self.declined) = (choice.unwrap_or(0), choice.is_none());
         choice.is_some()

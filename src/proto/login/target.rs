@@ -221,6 +221,7 @@ impl TargetLogin {
             discovery,
             header_digest: true,
             data_digest: true,
+            lists_digests: false,
         });
         self.phase = Phase::Admitted(Authenticator::new(policy), negotiation);
         self.answer(&keys)

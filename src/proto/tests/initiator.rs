@@ -339,6 +339,22 @@ fn digests_are_never_changed_silently() {
 }
 
 #[test]
+fn discovery_takes_the_digests_that_the_target_picks() {
+    let offer = sent(play(discovery(), &[NO_CHAP])).1;
+    assert!(offer.starts_with("HeaderDigest=None,CRC32C DataDigest=None,CRC32C"));
+    for (answer, expected) in [
+        ("HeaderDigest=CRC32C DataDigest=Reject", (true, false)),
+        ("HeaderDigest=None,CRC32C DataDigest=CRC32C", (false, true)),
+        ("", (false, false)),
+    ] {
+        let params = params(discovery(), answer);
+        assert_eq!((params.header_digest, params.data_digest), expected);
+    }
+    let early = play(discovery(), &[(0x81, "DataDigest=CRC32C")]);
+    assert!(sent(early).1.starts_with("DataDigest=CRC32C HeaderDigest="));
+}
+
+#[test]
 fn one_way_chap_gives_the_standards_response() {
     let settings = Settings {
         chap: Some(chap("b", None)),

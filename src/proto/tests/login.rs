@@ -89,7 +89,14 @@ fn both_ends_agree_under_every_option() {
             let segment = if tcp_io { 512 * 1024 } else { 8192 };
             assert_eq!(
                 (params.max_send_segment, params.max_recv_segment),
-                (segment, segment)
+                (
+                    segment,
+                    if discovery && !iser {
+                        256 * 1024
+                    } else {
+                        segment
+                    }
+                )
             );
             assert!(params.initial_r2t && params.immediate_data);
             assert!(

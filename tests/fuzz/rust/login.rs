@@ -113,7 +113,7 @@ fn log_in(options: u8, edits: &mut Edits) {
                     "an impostor passed"
                 );
                 assert!(session.params.initial_r2t);
-                assert_eq!(session.params.header_digest, digests && !iser && !discovery);
+                assert!(discovery || session.params.header_digest == (digests && !iser));
                 return check_params(session.params, iser);
             }
             Ok(initiator::Step::Redirect { address, .. }) => {
