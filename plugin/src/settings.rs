@@ -4,8 +4,8 @@ use std::ffi::CStr;
 
 use iserd::cli::tool::{Outcome, host_identity};
 use iserd::config::{
-    Chap, Credential, Export, ExportOptions, Hold, LunAddress, MAX_PATHS, MAX_SECRET_LENGTH,
-    Secret, is_chap_name, parse_iscsi_name, refuse_url_with_secret,
+    Algorithms, Chap, Credential, Export, ExportOptions, Hold, LunAddress, MAX_PATHS,
+    MAX_SECRET_LENGTH, Secret, is_chap_name, parse_iscsi_name, refuse_url_with_secret,
 };
 use iserd::state::HostIdentity;
 use iserd::text::{near_miss, quote};
@@ -18,15 +18,17 @@ user=NAME                 The CHAP user
 password=PASSWORD         Its secret: +FILE, - to ask, -FD, or the text itself
 target-user=NAME          For mutual CHAP, the target's user
 target-password=PASSWORD  The target's secret
+chap-algorithms=LIST      Any of SHA3-256, SHA256, SHA1 and MD5, best first; all by default
 initiator-name=IQN        Log in under this name instead of the host's
 hold=DURATION             How long I/O waits with no path: 120s by default, or forever";
 
-const KEYS: [&str; 7] = [
+const KEYS: [&str; 8] = [
     "url",
     "user",
     "password",
     "target-user",
     "target-password",
+    "chap-algorithms",
     "initiator-name",
     "hold",
 ];
@@ -39,6 +41,7 @@ pub struct Parameters {
     password: Option<Secret>,
     target_user: Option<String>,
     target_password: Option<Secret>,
+    algorithms: Option<Algorithms>,
     initiator_name: Option<String>,
     hold: Option<Hold>,
 }
@@ -108,6 +111,7 @@ impl Parameters {
             "password" => set_once(&mut self.password, password(value)?),
             "target-user" => set_once(&mut self.target_user, user(value)?),
             "target-password" => set_once(&mut self.target_password, password(value)?),
+            "chap-algorithms" => set_once(&mut self.algorithms, text(value)?.parse()?),
             "initiator-name" => set_once(&mut self.initiator_name, parse_iscsi_name(text(value)?)?),
             "hold" => set_once(&mut self.hold, text(value)?.parse()?),
             _ => Err(match near_miss(key, KEYS) {
@@ -131,12 +135,19 @@ impl Parameters {
             credential("", self.user, self.password)?,
             credential("target-", self.target_user, self.target_password)?,
         ) {
+            (None, None) if self.algorithms.is_some() => {
+                return Err("chap-algorithms= also needs user= and password=".into());
+            }
             (None, None) => None,
             (None, Some(_)) => return Err("mutual CHAP also needs user= and password=".into()),
             (Some(ours), Some(theirs)) if ours.secret == theirs.secret => {
                 return Err("password= and target-password= must differ, or a peer could pass by repeating our answer".into());
             }
-            (Some(initiator), target) => Some(Chap { initiator, target }),
+            (Some(initiator), target) => Some(Chap {
+                initiator,
+                target,
+                algorithms: self.algorithms.unwrap_or_default(),
+            }),
         };
         if options.session.chap.is_some()
             && self.paths.iter().any(|path| path.portal.transport.is_srp())

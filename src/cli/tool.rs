@@ -10,7 +10,7 @@ use clap::Args;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::config::{
-    self, Chap, Config, Credential, SessionOptions, parse_iscsi_name, read_secret_file,
+    self, Algorithms, Chap, Config, Credential, SessionOptions, parse_iscsi_name, read_secret_file,
 };
 use crate::daemon::process;
 use crate::engine::Engine;
@@ -90,6 +90,9 @@ pub struct LoginFlags {
     /// A file with the target's secret
     #[arg(long, value_name = "FILE", requires = "target_user")]
     pub target_secret_file: Option<PathBuf>,
+    /// The CHAP algorithms to offer, best first: any of SHA3-256, SHA256, SHA1 and MD5, with commas [default: all]
+    #[arg(long, value_name = "LIST", requires = "user")]
+    pub chap_algorithms: Option<Algorithms>,
 }
 
 pub fn credential(user: &Option<String>, file: &Option<PathBuf>) -> Outcome<Option<Credential>> {
@@ -106,7 +109,11 @@ impl LoginFlags {
         let target = credential(&self.target_user, &self.target_secret_file)?;
         let initiator = credential(&self.user, &self.secret_file)?;
         Ok(SessionOptions {
-            chap: initiator.map(|initiator| Chap { initiator, target }),
+            chap: initiator.map(|initiator| Chap {
+                initiator,
+                target,
+                algorithms: self.chap_algorithms.clone().unwrap_or_default(),
+            }),
             ..Default::default()
         })
     }

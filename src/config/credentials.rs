@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use super::Invalid;
 use super::reader::{Table, Value};
-use crate::proto::chap::{Chap, Credential, Secret};
+use crate::proto::chap::{Algorithms, Chap, Credential, Secret, UnknownAlgorithm};
 use crate::text::escape_path;
 
 pub const MAX_SECRET_LENGTH: usize = 1024;
@@ -63,11 +63,24 @@ pub(super) fn read(parent: &mut Table, key: &'static str) -> Option<Chap> {
             "give the target a secret of its own",
         );
     }
+    let algorithms = table.get("algorithms").map(read_algorithms);
     table.finish();
     Some(Chap {
         initiator: initiator?,
         target,
+        algorithms: algorithms.unwrap_or_default(),
     })
+}
+
+/// A list of names, or one text with commas as in `iscsid.conf`.
+fn read_algorithms(value: Value) -> Algorithms {
+    let parse = |names: &str| {
+        let parsed = names.parse::<Algorithms>();
+        parsed.map_err(|unknown| Invalid::new(unknown.problem, UnknownAlgorithm::REMEDY))
+    };
+    let items = value.some_items(UnknownAlgorithm::REMEDY).into_iter();
+    let lists = items.filter_map(|item| item.parse(parse));
+    lists.flat_map(|list| list.allowed().to_vec()).collect()
 }
 
 fn read_direction(table: &mut Table, keys: &Keys) -> Option<Credential> {

@@ -43,7 +43,7 @@ use self::ports::Ports;
 use self::reader::Reader;
 pub use self::target::{Allow, Caller, Lun, Target};
 pub use self::units::{parse_duration, parse_size};
-pub use crate::proto::chap::{Chap, Credential, Secret};
+pub use crate::proto::chap::{Algorithms, Chap, Credential, Secret};
 use crate::text::format_size;
 
 const MIB: u64 = 1 << 20;

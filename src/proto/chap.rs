@@ -1,10 +1,14 @@
 //! CHAP (RFC 1994) as iSCSI uses it: credentials, hash algorithms and the response.
 
 use std::fmt;
+use std::str::FromStr;
 
 use sha2::Digest;
 use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
+
+use super::keys::parse_number;
+use crate::text::quote;
 
 /// The exact bytes of a secret. Wiped when dropped, and never printed.
 #[derive(Clone)]
@@ -61,13 +65,14 @@ pub struct Credential {
     pub secret: Secret,
 }
 
-/// The credentials of one pairing. Both ends hold the same value.
+/// The credentials of one pairing, which both ends hold, and the algorithms that this end allows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chap {
     /// Proves the initiator to the target.
     pub initiator: Credential,
     /// Proves the target to the initiator: mutual CHAP.
     pub target: Option<Credential>,
+    pub algorithms: Algorithms,
 }
 
 impl Chap {
@@ -87,8 +92,19 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    /// Strongest first.
-    pub const ALL: [Self; 4] = [Self::Sha3_256, Self::Sha256, Self::Sha1, Self::Md5];
+    /// In the order of an initiator's default offer. SHA-256 comes last because tgt takes its
+    /// number to mean SHA-1.
+    pub const ALL: [Self; 4] = [Self::Sha3_256, Self::Sha1, Self::Md5, Self::Sha256];
+
+    /// As open-iscsi spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Md5 => "MD5",
+            Self::Sha1 => "SHA1",
+            Self::Sha256 => "SHA256",
+            Self::Sha3_256 => "SHA3-256",
+        }
+    }
 
     /// The value of `CHAP_A`.
     pub fn number(self) -> u32 {
@@ -99,6 +115,12 @@ impl Algorithm {
         Self::ALL.into_iter().find(|each| each.number() == number)
     }
 
+    /// Those of a `CHAP_A` list that are known.
+    pub fn listed(numbers: &str) -> impl Iterator<Item = Self> {
+        let known = |number| Self::from_number(parse_number(number)?);
+        numbers.split(',').filter_map(known)
+    }
+
     /// Bytes in a response, and in the challenges that we send.
     pub fn digest_length(self) -> usize {
         match self {
@@ -106,6 +128,72 @@ impl Algorithm {
             Self::Sha1 => 20,
             Self::Sha256 | Self::Sha3_256 => 32,
         }
+    }
+}
+
+/// The `algorithms` setting, in order of preference. The default allows all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Algorithms(Vec<Algorithm>);
+
+impl Algorithms {
+    /// Whether the user has named them.
+    pub fn is_chosen(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    pub fn allowed(&self) -> &[Algorithm] {
+        if self.is_chosen() {
+            &self.0
+        } else {
+            &Algorithm::ALL
+        }
+    }
+}
+
+impl FromIterator<Algorithm> for Algorithms {
+    fn from_iter<I: IntoIterator<Item = Algorithm>>(algorithms: I) -> Self {
+        let mut distinct = Vec::new();
+        for algorithm in algorithms {
+            if !distinct.contains(&algorithm) {
+                distinct.push(algorithm);
+            }
+        }
+        Self(distinct)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}; {}", self.problem, Self::REMEDY)]
+pub struct UnknownAlgorithm {
+    pub problem: String,
+}
+
+impl UnknownAlgorithm {
+    pub const REMEDY: &str = "name one or more of SHA3-256, SHA256, SHA1 and MD5";
+}
+
+/// Names with commas between them, in any case and with or without hyphens.
+impl FromStr for Algorithms {
+    type Err = UnknownAlgorithm;
+
+    fn from_str(names: &str) -> Result<Self, UnknownAlgorithm> {
+        let bare = |name: &str| name.trim().replace(['-', '_'], "").to_ascii_uppercase();
+        let find = |name| {
+            let mut all = Algorithm::ALL.into_iter();
+            all.find(|each| bare(each.name()) == bare(name))
+                .ok_or_else(|| UnknownAlgorithm {
+                    problem: format!("{} is not a CHAP algorithm", quote(name)),
+                })
+        };
+        names.split(',').map(find).collect()
+    }
+}
+
+/// As [`FromStr`] reads it.
+impl fmt::Display for Algorithms {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.allowed().iter().map(|each| each.name()).collect();
+        formatter.write_str(&names.join(","))
     }
 }
 
@@ -160,6 +248,22 @@ impl Challenge {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn algorithms_are_read_as_users_type_them() {
+        let read = |names: &str| names.parse::<Algorithms>().map(|all| all.to_string());
+        assert_eq!(
+            read("SHA3-256,SHA256,SHA1,MD5").unwrap(),
+            "SHA3-256,SHA256,SHA1,MD5"
+        );
+        assert_eq!(
+            read("md5, sha-256,Sha3_256,MD5").unwrap(),
+            "MD5,SHA256,SHA3-256"
+        );
+        for names in ["", "md5,", "sha512", "5"] {
+            assert!(read(names).is_err(), "{names}");
+        }
+    }
 
     /// The identifier, secret and challenge spell "abc", the test vector of each hash's standard.
     #[test]

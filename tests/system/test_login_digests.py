@@ -3,9 +3,10 @@
 import socket
 
 from harness import TARGET, MiB
-from harness.daemon import Daemon, discover, iserd, table
+from harness.daemon import Daemon, discover, export, iserd, table
 from harness.istgt import Istgt
 from harness.machine import free_port
+from harness.pairings import against
 from harness.proxy import IscsiProxy, Pdu, Proxy
 
 
@@ -49,6 +50,34 @@ def test_discovery_uses_the_digests_that_a_target_insists_on(host):
     assert discover(host, istgt.portal(via=for_tool))[0]["luns"]
     assert daemon.connect(f"{TARGET}/0").pread(512, 0) == bytes(512)
     assert (picked(for_tool), picked(for_daemon)) == ({"HeaderDigest", "DataDigest"}, {"DataDigest"})
+
+
+@against("lio")
+def test_the_digest_over_which_a_login_is_refused_is_named(host, peer):
+    """LIO gives a status that says nothing of digests."""
+    causes = {
+        "insists on a header digest": ({"HeaderDigest": "CRC32C"}, {}),
+        "insists on a data digest": ({"DataDigest": "CRC32C"}, {"header_digest": True}),
+        "declined the data digest": ({"DataDigest": "None"}, {"data_digest": True}),
+    }
+    exports = []
+    for number, (parameters, keys) in enumerate(causes.values()):
+        peer.add(f"{TARGET}{number}", size=MiB, parameters=parameters)
+        exports.append(export(f"data{number}", peer.url(f"{TARGET}{number}"), **keys))
+    peer.start()
+    daemon = Daemon(host, *exports)
+    for number, cause in enumerate(causes):
+        assert cause in daemon.wait_log(f"path is down.*{TARGET}{number}")
+
+
+def test_a_refusal_that_is_not_about_digests_stays_what_it_was(host, tgt):
+    def refuse(pdu):
+        if pdu.opcode == Pdu.LOGIN_REPLY and pdu.header[1] == 0x87:
+            pdu.with_word(36, 0x0200_0000)
+
+    proxy = IscsiProxy(host, tgt.start(), refuse)
+    assert "0x0200" in Daemon(host, export("data", tgt.url(via=proxy))).wait_log("path is down")
+    assert [pdu.header[1] for pdu in proxy.sent(Pdu.LOGIN)[:4]] == [0x81, 0x87, 0x81, 0x04]
 
 
 def test_a_list_that_a_target_cannot_split_arrives_whole(host):

@@ -92,6 +92,14 @@ fn mistakes_in_an_export() {
         ("chap = { user = 'u' }", "no secret"),
         ("chap = { user = 'u', secret = '' }", "empty"),
         (
+            "chap = { user = 'u', secret = 's', algorithms = [] }",
+            "SHA256",
+        ),
+        (
+            "chap = { user = 'u', secret = 's', algorithms = ['md4'] }",
+            "not a CHAP algorithm",
+        ),
+        (
             "chap = { user = 'u', secret = 's', secret_file = 'f' }",
             "keep one",
         ),

@@ -1,6 +1,7 @@
 //! Takes a new connection through its login, and follows redirects.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use tokio::time::timeout;
@@ -8,6 +9,7 @@ use tokio::time::timeout;
 use crate::config::{Portal, SessionOptions};
 use crate::engine::{IscsiConnection, Peer};
 use crate::initiator::{Caller, Failure, dial};
+use crate::proto::login::fallback::Fallback;
 use crate::proto::login::initiator::{InitiatorLogin, Session, Settings, Step};
 use crate::proto::pdu::{MAX_DISCOVERY_DATA, Pdu};
 
@@ -45,6 +47,66 @@ pub struct Opened {
     pub moved_to: Option<Portal>,
 }
 
+/// Runs a login to its last step.
+async fn converse(
+    connection: &IscsiConnection,
+    login: &mut InitiatorLogin,
+    mut request: Pdu,
+) -> Result<Step, Failure> {
+    loop {
+        match login.handle_response(&exchange(connection, Some(&request)).await?)? {
+            Step::Send(next) => request = next,
+            last => return Ok(last),
+        }
+    }
+}
+
+/// Logs in at one portal, again with each fallback that a failure calls for.
+async fn negotiate(
+    caller: &Caller,
+    peer: Option<&Peer>,
+    portal: &Portal,
+    options: &SessionOptions,
+    settings: &Settings,
+) -> Result<(IscsiConnection, SocketAddr, Step), Failure> {
+    let reactor = &caller.engine.place();
+    let (mut fallback, mut earlier) = (Fallback::default(), None);
+    loop {
+        let subject = &OnceLock::new();
+        let attempt = |dialled: dial::Dialled| async move {
+            let args = dialled.connect_args(options);
+            let connection = IscsiConnection::connect(reactor, peer, &args, dialled.socket).await?;
+            let (mut login, request) = InitiatorLogin::start_with(settings.clone(), fallback);
+            match converse(&connection, &mut login, request).await {
+                Ok(last) => Ok((connection, dialled.address, last)),
+                Err(mut failure) => {
+                    if let Some(found) = login.subject(failure.login.as_ref()) {
+                        subject.get_or_init(|| found);
+                    }
+                    failure.message = login.explain(failure.login.as_ref(), failure.message);
+                    Err(failure)
+                }
+            }
+        };
+        let failure = match dial::each_address(&caller.engine, portal, options.crc, attempt).await {
+            Err(failure) => failure,
+            done => return done,
+        };
+        let Some(&subject) = subject.get() else {
+            return Err(failure);
+        };
+        match fallback.after(subject, settings) {
+            Some(next) => (fallback, earlier) = (next, Some(failure)),
+            // A fallback that got no further says less about the cause than the usual offer did.
+            None => {
+                return Err(earlier
+                    .filter(|_| fallback.covers(subject))
+                    .unwrap_or(failure));
+            }
+        }
+    }
+}
+
 /// Logs in, and follows redirects.
 pub async fn open(
     caller: &Caller,
@@ -54,30 +116,16 @@ pub async fn open(
     settings: &Settings,
 ) -> Result<Opened, Failure> {
     settings.check()?;
-    let reactor = &caller.engine.place();
-    let negotiate = |dialled: dial::Dialled| async move {
-        let args = dialled.connect_args(options);
-        let connection = IscsiConnection::connect(reactor, peer, &args, dialled.socket).await?;
-        let (mut login, mut request) = InitiatorLogin::start(settings.clone());
-        loop {
-            match login.handle_response(&exchange(&connection, Some(&request)).await?)? {
-                Step::Send(next) => request = next,
-                last => return Ok((connection, dialled.address, last)),
-            }
-        }
-    };
-
     let (mut current, mut moved_to, mut moved_for_good) = (portal.clone(), None, true);
     for _ in 0..=MAX_REDIRECTS {
-        let (connection, address, last) =
-            dial::each_address(&caller.engine, &current, options.crc, negotiate)
-                .await
-                .map_err(|mut failure| {
-                    if current != *portal {
-                        failure.message = format!("redirected to {current}: {failure}");
-                    }
-                    failure
-                })?;
+        let (connection, address, last) = negotiate(caller, peer, &current, options, settings)
+            .await
+            .map_err(|mut failure| {
+                if current != *portal {
+                    failure.message = format!("redirected to {current}: {failure}");
+                }
+                failure
+            })?;
         match last {
             Step::Redirect { temporary, address } => {
                 // A target that listens on every address may name that wildcard.

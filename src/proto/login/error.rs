@@ -2,6 +2,7 @@
 
 use super::Status;
 use crate::proto::Violation;
+use crate::proto::chap::Algorithms;
 
 /// Each prints as `cause; next step`. The caller adds the portal.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,6 +27,10 @@ pub enum LoginError {
     Reflected,
     #[error("mutual CHAP has one secret for both directions; give the target a secret of its own")]
     SameSecret,
+    #[error(
+        "the target takes none of the CHAP algorithms {offered}, and answered {answer}; enable one of them there, or add one of its own to `algorithms` here"
+    )]
+    NoSharedAlgorithm { offered: Algorithms, answer: String },
     #[error("{0}")]
     SecretMissing(String),
     #[error("the target declined the {0} digest; enable CRC32C there, or remove `{0}_digest` here")]

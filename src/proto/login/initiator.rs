@@ -1,21 +1,21 @@
 //! The initiator's end of a login.
 //!
 //! Send the PDU that [`InitiatorLogin::start`] returns, and give each response to
-//! [`InitiatorLogin::handle_response`] until it returns anything but [`Step::Send`].
+//! [`InitiatorLogin::handle_response`] until it returns anything but [`Step::Send`]. After a
+//! failure, [`InitiatorLogin::subject`] says whether another offer is worth a new connection.
 
+use super::fallback::{Fallback, Subject};
+use super::initiator_auth::Prover;
 use super::negotiation::{Negotiation, Side};
 use super::{Flags, ISID, LoginError, Params, STATUS, Stage, Status, TSIH};
 use crate::proto::Violation;
-use crate::proto::chap::{Algorithm, Challenge, Chap};
+use crate::proto::chap::{Algorithm, Chap};
 use crate::proto::keys::{self, Incoming, Keys, MAX_TEXT, Outgoing};
 use crate::proto::pdu::{CONTINUE, FINAL, IMMEDIATE, Pdu, opcode};
 use crate::proto::target_address::TargetAddress;
 use crate::text::escape;
 
 const TASK_TAG: u32 = 0;
-/// A target takes the first that it knows. SHA-256 (7) comes last because tgt takes that number
-/// to mean SHA-1.
-const ALGORITHMS: &str = "8,6,5,7";
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -38,6 +38,11 @@ impl Settings {
             Some(cause) => Err(LoginError::SecretMissing(cause.into())),
             None => Ok(()),
         }
+    }
+
+    /// Whether `header_digest` and `data_digest` apply.
+    fn has_digests(&self) -> bool {
+        !self.iser && self.target_name.is_some()
     }
 }
 
@@ -62,43 +67,11 @@ pub struct Session {
     pub alias: Option<String>,
 }
 
-/// What the security stage awaits from the target.
-enum Awaiting {
-    Method,
-    Challenge,
-    /// Its answer to our challenge. With it is the response that we gave to the target's own.
-    Proof(Challenge, Vec<u8>),
-    Nothing,
-}
-
-/// The target's answer to AuthMethod.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Method<'a> {
-    Unnamed,
-    None,
-    Chap,
-    Other(&'a str),
-}
-
-impl<'a> Method<'a> {
-    fn read(keys: &'a Keys) -> Self {
-        let Some(value) = keys.get("AuthMethod") else {
-            return Self::Unnamed;
-        };
-        let is = |word| keys::is_word(value, word);
-        if is("CHAP") {
-            Self::Chap
-        } else if is("None") || is(keys::NOT_UNDERSTOOD) || is(keys::IRRELEVANT) {
-            Self::None
-        } else {
-            Self::Other(value)
-        }
-    }
-}
-
 pub struct InitiatorLogin {
     settings: Settings,
-    awaiting: Awaiting,
+    prover: Prover,
+    /// The login only learns the target's digests.
+    asks_digests: bool,
     negotiation: Negotiation,
     /// Of the last request.
     flags: Flags,
@@ -112,6 +85,10 @@ pub struct InitiatorLogin {
 impl InitiatorLogin {
     /// The machine, and its first request.
     pub fn start(settings: Settings) -> (Self, Pdu) {
+        Self::start_with(settings, Fallback::default())
+    }
+
+    pub fn start_with(settings: Settings, fallback: Fallback) -> (Self, Pdu) {
         let mut text = Outgoing::default();
         text.push("InitiatorName", &settings.initiator_name);
         match &settings.target_name {
@@ -121,10 +98,9 @@ impl InitiatorLogin {
             }
             None => text.push("SessionType", "Discovery"),
         }
-        // The security stage is never skipped: tgt ends an earlier session only on leaving it. CHAP
-        // is always listed, since a LIO that requires it would otherwise hang up without a word.
-        let methods = settings.chap.as_ref().map_or("None,CHAP", |_| "CHAP,None");
-        text.push("AuthMethod", methods);
+        // The security stage is never skipped: tgt ends an earlier session only on leaving it.
+        let prover = Prover::start(settings.chap.clone(), fallback, &mut text);
+        let asks_digests = fallback.covers(Subject::Digests);
         let mut login = Self {
             negotiation: Negotiation::new(Side {
                 is_target: false,
@@ -132,10 +108,11 @@ impl InitiatorLogin {
                 discovery: settings.target_name.is_none(),
                 header_digest: settings.header_digest,
                 data_digest: settings.data_digest,
-                lists_digests: !settings.iser && settings.target_name.is_none(),
+                lists_digests: !settings.iser && (settings.target_name.is_none() || asks_digests),
             }),
             settings,
-            awaiting: Awaiting::Method,
+            prover,
+            asks_digests,
             flags: Flags {
                 stage: Stage::Security,
                 next: None,
@@ -170,9 +147,16 @@ impl InitiatorLogin {
         let keys = parse_answer(&self.incoming.take())?;
         let stage = flags.next.unwrap_or(flags.stage);
         if self.flags.stage == Stage::Security {
-            self.authenticate(&keys, stage != Stage::Security)?;
+            let leaving = stage != Stage::Security;
+            self.prover.handle(&keys, leaving, &mut self.outgoing)?;
         }
         self.negotiate(&keys)?;
+        if self.asks_digests
+            && (self.flags.stage == Stage::Operational || stage == Stage::FullFeature)
+        {
+            self.check_digests()?;
+            return Err(LoginError::Refused(Status::INITIATOR_ERROR));
+        }
         if stage == Stage::FullFeature {
             return self.finish(response).map(Step::Done);
         }
@@ -183,11 +167,46 @@ impl InitiatorLogin {
         Ok(Step::Send(self.next_request()))
     }
 
+    /// The offer that a failure may be about. `error` is `None` if the connection ended or fell silent.
+    pub fn subject(&self, error: Option<&LoginError>) -> Option<Subject> {
+        use LoginError::{DigestDeclined, DigestRequired, Random, Refused, SameSecret};
+        match (error, self.flags.stage) {
+            (Some(DigestDeclined(_) | DigestRequired(_) | Random(_) | SameSecret), _) => None,
+            _ if self.asks_digests => Some(Subject::Digests),
+            (_, Stage::Security) => self.prover.subject(),
+            (Some(Refused(Status::INITIATOR_ERROR)), _) if self.settings.has_digests() => {
+                Some(Subject::Digests)
+            }
+            _ => None,
+        }
+    }
+
+    /// Adds to a failure's message what the point at which it came says about its cause.
+    pub fn explain(&self, error: Option<&LoginError>, message: String) -> String {
+        let Some(Chap { algorithms, .. }) = &self.settings.chap else {
+            return message;
+        };
+        let is_at_offer = self.prover.subject() == Some(Subject::Algorithms);
+        let chose_sha256 = self.prover.responded_with() == Some(Algorithm::Sha256);
+        match error {
+            Some(LoginError::Refused(status)) if is_at_offer && !status.is_transient() => format!(
+                "login refused: the target takes none of the CHAP algorithms {algorithms}, or has no secret for this initiator (status {:#06x}); check its CHAP settings, and `algorithms` here",
+                status.0
+            ),
+            None | Some(LoginError::Refused(_)) if is_at_offer => format!(
+                "{message}; if this lasts, check that the target takes one of the CHAP algorithms {algorithms}, which it had just been offered"
+            ),
+            Some(LoginError::Refused(_)) if chose_sha256 && algorithms.is_chosen() => format!(
+                "{message}; if the target is tgt, which takes SHA256 to mean SHA1, put MD5 before it in `algorithms`"
+            ),
+            _ => message,
+        }
+    }
+
     fn next_request(&mut self) -> Pdu {
-        let next = match (self.flags.stage, &self.awaiting) {
-            (Stage::Security, Awaiting::Challenge) => None,
-            (Stage::Security, _) => Some(Stage::Operational),
-            _ => Some(Stage::FullFeature),
+        let next = match self.flags.stage {
+            Stage::Security => self.prover.may_leave().then_some(Stage::Operational),
+            _ => (!self.asks_digests).then_some(Stage::FullFeature),
         };
         let piece;
         (self.flags, piece) = Flags::for_piece(&mut self.outgoing, self.flags.stage, next);
@@ -213,7 +232,7 @@ impl InitiatorLogin {
         {
             "it answered in another stage"
         } else if flags.next.is_some() && self.flags.next.is_none() {
-            if self.is_mutual() && !matches!(self.awaiting, Awaiting::Nothing) {
+            if self.prover.is_owed_proof() {
                 return Err(LoginError::MutualChapSkipped);
             }
             "it moved to a stage that was not asked for"
@@ -239,44 +258,6 @@ impl InitiatorLogin {
         Err(LoginError::Refused(status))
     }
 
-    fn is_mutual(&self) -> bool {
-        let chap = self.settings.chap.as_ref();
-        chap.is_some_and(|chap| chap.target.is_some())
-    }
-
-    /// Returns `Ok` with `leaving` set only once the target has given every proof that is due.
-    fn authenticate(&mut self, keys: &Keys, leaving: bool) -> Result<(), LoginError> {
-        let method = Method::read(keys);
-        let Some(chap) = &self.settings.chap else {
-            self.awaiting = Awaiting::Nothing;
-            return match method {
-                Method::Unnamed | Method::None => Ok(()),
-                Method::Chap | Method::Other(_) => Err(LoginError::ChapRequired),
-            };
-        };
-        self.awaiting = match &self.awaiting {
-            Awaiting::Method if method == Method::Chap && !leaving => {
-                self.outgoing.push("CHAP_A", ALGORITHMS);
-                Awaiting::Challenge
-            }
-            Awaiting::Method if method == Method::Unnamed && !leaving => Awaiting::Method,
-            Awaiting::Method if chap.target.is_some() => {
-                return Err(LoginError::MutualChapSkipped);
-            }
-            Awaiting::Method => match method {
-                Method::Other(name) => return Err(keys::bad_value("AuthMethod", name).into()),
-                _ => Awaiting::Nothing,
-            },
-            Awaiting::Challenge => answer_challenge(keys, chap, &mut self.outgoing)?,
-            Awaiting::Proof(challenge, our_response) => {
-                check_proof(keys, chap, challenge, our_response)?;
-                Awaiting::Nothing
-            }
-            Awaiting::Nothing => Awaiting::Nothing,
-        };
-        Ok(())
-    }
-
     fn negotiate(&mut self, keys: &Keys) -> Result<(), Violation> {
         for (key, value) in keys.iter() {
             match key {
@@ -290,22 +271,28 @@ impl InitiatorLogin {
         Ok(())
     }
 
+    fn check_digests(&self) -> Result<(), LoginError> {
+        match self.negotiation.digest_conflict() {
+            Some((digest, true)) => Err(LoginError::DigestDeclined(digest)),
+            Some((digest, false)) if self.settings.has_digests() => {
+                Err(LoginError::DigestRequired(digest))
+            }
+            Some(_) => Err(Violation::new("it chose a digest that was not offered").into()),
+            None => Ok(()),
+        }
+    }
+
     fn finish(&mut self, response: &Pdu) -> Result<Session, LoginError> {
         if self.negotiation.iser_declined() {
             return Err(LoginError::IserDeclined);
         }
-        let has_digests = !self.settings.iser && self.settings.target_name.is_some();
-        match self.negotiation.digest_conflict() {
-            Some((digest, true)) => Err(LoginError::DigestDeclined(digest)),
-            Some((digest, false)) if has_digests => Err(LoginError::DigestRequired(digest)),
-            Some(_) => Err(Violation::new("it chose a digest that was not offered").into()),
-            None => Ok(Session {
-                params: self.negotiation.params(),
-                tsih: u16::from_be_bytes(response.field(TSIH)),
-                portal_group: self.portal_group,
-                alias: self.alias.take(),
-            }),
-        }
+        self.check_digests()?;
+        Ok(Session {
+            params: self.negotiation.params(),
+            tsih: u16::from_be_bytes(response.field(TSIH)),
+            portal_group: self.portal_group,
+            alias: self.alias.take(),
+        })
     }
 }
 
@@ -326,41 +313,4 @@ fn read_redirect(text: &[u8]) -> Result<TargetAddress, Violation> {
 /// The tag only tells portal groups apart. Its low 16 bits do that no worse than a missing tag.
 fn read_portal_group(value: &str) -> Option<u16> {
     u16::try_from(keys::parse_number::<u64>(value)? & 0xffff).ok()
-}
-
-fn answer_challenge(keys: &Keys, chap: &Chap, text: &mut Outgoing) -> Result<Awaiting, LoginError> {
-    let algorithm = Algorithm::from_number(keys.require_number("CHAP_A")?)
-        .ok_or_else(|| Violation::new("it chose a CHAP algorithm that was not offered"))?;
-    let theirs = super::read_challenge(keys, algorithm)?;
-    super::write_proof(text, &theirs, &chap.initiator);
-    let Some(target) = &chap.target else {
-        return Ok(Awaiting::Nothing);
-    };
-    if target.secret == chap.initiator.secret {
-        return Err(LoginError::SameSecret);
-    }
-    let ours = Challenge::random(algorithm).map_err(LoginError::Random)?;
-    super::write_challenge(text, &ours);
-    let our_response = theirs.response(&chap.initiator.secret);
-    Ok(Awaiting::Proof(ours, our_response))
-}
-
-fn check_proof(
-    keys: &Keys,
-    chap: &Chap,
-    challenge: &Challenge,
-    our_response: &[u8],
-) -> Result<(), LoginError> {
-    let (Some(user), Some(_)) = (keys.get("CHAP_N"), keys.get("CHAP_R")) else {
-        return Err(LoginError::MutualChapSkipped);
-    };
-    let response = keys.require_binary("CHAP_R")?;
-    // The second is what a target gets by putting our challenge to us on another connection.
-    if response == our_response || response == challenge.response(&chap.initiator.secret) {
-        return Err(LoginError::Reflected);
-    }
-    match &chap.target {
-        Some(target) if challenge.is_met_by(user, &response, target) => Ok(()),
-        _ => Err(LoginError::MutualChapFailed),
-    }
 }

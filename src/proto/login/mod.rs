@@ -3,7 +3,9 @@
 //! Neither waits or keeps time: the caller moves the PDUs, and the reactor holds the deadline.
 
 mod error;
+pub mod fallback;
 pub mod initiator;
+mod initiator_auth;
 mod negotiation;
 mod status;
 pub mod target;

@@ -1,9 +1,11 @@
 //! The target's side of the security stage.
 
+use std::cmp::Reverse;
+
 use super::Status;
 use super::target::{Denial, Policy};
-use crate::proto::chap::{Algorithm, Challenge, Chap};
-use crate::proto::keys::{self, Keys, Outgoing};
+use crate::proto::chap::{Algorithm, Algorithms, Challenge, Chap};
+use crate::proto::keys::{Keys, Outgoing};
 use crate::text::quote;
 
 /// What is awaited from the initiator. Only a right answer leads on from `Algorithm` and `Proof`.
@@ -63,7 +65,7 @@ impl Authenticator {
                 Some(methods) => self.choose_method(methods, keys, text)?,
                 None => return Ok(()),
             },
-            Awaiting::Algorithm => send_challenge(keys, text)?,
+            Awaiting::Algorithm => self.send_challenge(keys, text)?,
             Awaiting::Proof(challenge) => self.check_proof(challenge, keys, text)?,
             Awaiting::Nothing(_) => return Ok(()),
         };
@@ -81,7 +83,7 @@ impl Authenticator {
         if offers("CHAP") && !self.accepted.is_empty() && !prefers_none {
             text.push("AuthMethod", "CHAP");
             return match keys.get("CHAP_A") {
-                Some(_) => send_challenge(keys, text),
+                Some(_) => self.send_challenge(keys, text),
                 None => Ok(Awaiting::Algorithm),
             };
         }
@@ -110,7 +112,16 @@ impl Authenticator {
         let is_met = |chap: &&Chap| {
             ours.is_met_by(user, &response, &chap.initiator) && chap.why_unusable().is_none()
         };
-        let proved: Vec<Chap> = self.accepted.iter().filter(is_met).cloned().collect();
+        let met = self.accepted.iter().filter(is_met);
+        let (proved, forbidden): (Vec<Chap>, Vec<Chap>) =
+            met.cloned().partition(|chap| allows(chap, ours.algorithm));
+        if let ([], [chap, ..]) = (&proved[..], &forbidden[..]) {
+            return Err(denial(format!(
+                "the CHAP algorithm {}, chosen for another target on this portal, is not among this user's {}; have it offer only those",
+                ours.algorithm.name(),
+                chap.algorithms
+            )));
+        }
         if proved.is_empty() {
             let mut known = self
                 .accepted
@@ -142,26 +153,52 @@ impl Authenticator {
         }
         Ok(Awaiting::Nothing(proved))
     }
+
+    /// The user is not known yet, so the algorithm that suits the most credentials is taken. Among
+    /// equals our `algorithms` decide, and without that setting the initiator's order.
+    fn choose_algorithm(&self, offered: &str) -> Result<Algorithm, Denial> {
+        let settings = || self.accepted.iter().map(|chap| &chap.algorithms);
+        let preference = settings().find(|each| each.is_chosen());
+        let rank = |algorithm| {
+            preference?
+                .allowed()
+                .iter()
+                .position(|&each| each == algorithm)
+        };
+        let takers = |algorithm| {
+            self.accepted
+                .iter()
+                .filter(|chap| allows(chap, algorithm))
+                .count()
+        };
+        let shared = Algorithm::listed(offered).filter(|&each| takers(each) > 0);
+        let best =
+            shared.min_by_key(|&each| (Reverse(takers(each)), rank(each).unwrap_or(usize::MAX)));
+        best.ok_or_else(|| {
+            let theirs: Algorithms = Algorithm::listed(offered).collect();
+            let theirs = if theirs.is_chosen() { theirs.to_string() } else { quote(offered) };
+            let ours: Algorithms = settings().flat_map(Algorithms::allowed).copied().collect();
+            denial(format!(
+                "it shares no CHAP algorithm with this target: it offers {theirs}, and {ours} may be used here; enable one of those there, or change `algorithms`"
+            ))
+        })
+    }
+
+    fn send_challenge(&self, keys: &Keys, text: &mut Outgoing) -> Result<Awaiting, Denial> {
+        let offered = keys
+            .get("CHAP_A")
+            .ok_or_else(|| denial("it agreed to CHAP and then named no algorithm"))?;
+        let algorithm = self.choose_algorithm(offered)?;
+        let challenge = Challenge::random(algorithm).map_err(|error| {
+            let reason = format!("cannot make a CHAP challenge: {error}");
+            Denial::new(Status::TARGET_ERROR, reason)
+        })?;
+        text.push("CHAP_A", algorithm.number());
+        super::write_challenge(text, &challenge);
+        Ok(Awaiting::Proof(challenge))
+    }
 }
 
-fn send_challenge(keys: &Keys, text: &mut Outgoing) -> Result<Awaiting, Denial> {
-    let offered = keys
-        .get("CHAP_A")
-        .ok_or_else(|| denial("it agreed to CHAP and then named no algorithm"))?;
-    let algorithm = offered
-        .split(',')
-        .find_map(|number| Algorithm::from_number(keys::parse_number(number)?))
-        .ok_or_else(|| {
-            denial(format!(
-                "its CHAP algorithms {} are unknown; use MD5, SHA-1, SHA-256 or SHA3-256",
-                quote(offered)
-            ))
-        })?;
-    let challenge = Challenge::random(algorithm).map_err(|error| {
-        let reason = format!("cannot make a CHAP challenge: {error}");
-        Denial::new(Status::TARGET_ERROR, reason)
-    })?;
-    text.push("CHAP_A", algorithm.number());
-    super::write_challenge(text, &challenge);
-    Ok(Awaiting::Proof(challenge))
+fn allows(chap: &Chap, algorithm: Algorithm) -> bool {
+    chap.algorithms.allowed().contains(&algorithm)
 }

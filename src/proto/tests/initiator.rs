@@ -299,7 +299,7 @@ fn a_challenge_has_many_spellings() {
     };
     for challenge in [
         "CHAP_C=0bYw=== CHAP_I=0x61 CHAP_A=0x5",
-        "CHAP_A=5 CHAP_I=97 CHAP_C=0BYx",
+        "CHAP_A=9,5 CHAP_I=97 CHAP_C=0BYx",
     ] {
         assert!(proof(challenge).ends_with(RESPONSE), "{challenge}");
     }

@@ -2,7 +2,8 @@
 
 use proptest::prelude::*;
 
-use super::{HOST, STORE, chap, pairs, seeded, settings, wire};
+use super::{HOST, STORE, assert_says, chap, pairs, seeded, settings, wire};
+use crate::proto::chap::Chap;
 use crate::proto::login::initiator::{self, InitiatorLogin, Session, Settings};
 use crate::proto::login::target::{self, Accepted, Policy, TargetLogin};
 use crate::proto::login::{LoginError, Params, Status};
@@ -207,6 +208,55 @@ fn mutual_chap_works_with_each_hash() {
         .unwrap();
         assert_eq!(digits, 2 * response_length);
     }
+}
+
+fn limited(secret: &str, algorithms: &str) -> Chap {
+    Chap {
+        algorithms: algorithms.parse().unwrap_or_default(),
+        ..chap(secret, None)
+    }
+}
+
+/// The bytes in the response, which tell MD5 (16), SHA-1 (20) and the other two (32) apart.
+fn response_length(ours: Chap, theirs: &[Chap]) -> Result<usize, LoginError> {
+    let policy = Policy {
+        chap: theirs.into(),
+        ..Policy::default()
+    };
+    let settings = Settings {
+        chap: Some(ours),
+        ..settings()
+    };
+    let mut length = 0;
+    log_in(settings, &policy, |request| {
+        if let Some((_, response)) = pairs(request).split_once("CHAP_R=0x") {
+            length = response.len() / 2;
+        }
+    })?;
+    Ok(length)
+}
+
+#[test]
+fn a_target_follows_its_own_algorithms_or_else_the_initiators() {
+    for (ours, theirs, length) in [
+        ("", "", 32),
+        ("sha1,md5", "", 20),
+        ("", "md5,sha1", 16),
+        ("md5,sha1", "sha256,sha1", 20),
+    ] {
+        let found = response_length(limited("a", ours), &[limited("a", theirs)]);
+        assert_eq!(found, Ok(length), "{ours} {theirs}");
+    }
+    let refused = response_length(limited("a", "md5"), &[limited("a", "sha256")]);
+    assert_says(refused.unwrap_err(), "0x0201");
+}
+
+#[test]
+fn one_users_algorithm_proves_nothing_for_another_who_forbids_it() {
+    let theirs = [limited("a", "sha1"), limited("b", "")];
+    assert_eq!(response_length(limited("a", ""), &theirs), Ok(20));
+    assert_eq!(response_length(limited("b", "md5"), &theirs), Ok(16));
+    assert!(response_length(limited("a", "md5"), &theirs).is_err());
 }
 
 #[test]

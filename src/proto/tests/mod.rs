@@ -10,7 +10,7 @@ mod target;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use super::chap::{Chap, Credential, Secret};
+use super::chap::{Algorithms, Chap, Credential, Secret};
 use super::login::initiator::Settings;
 use super::pdu::Pdu;
 
@@ -47,6 +47,7 @@ fn chap(secret: &str, target_secret: Option<&str>) -> Chap {
     Chap {
         initiator: credential("host", secret),
         target: target_secret.map(|secret| credential("store", secret)),
+        algorithms: Algorithms::default(),
     }
 }
 

@@ -5,7 +5,7 @@
 #![no_main]
 
 use iserd_fuzz::assert_printable;
-use iserd_fuzz::proto::chap::{Chap, Credential, Secret};
+use iserd_fuzz::proto::chap::{Algorithms, Chap, Credential, Secret};
 use iserd_fuzz::proto::login::initiator::{self, InitiatorLogin, Settings};
 use iserd_fuzz::proto::login::target::{self, Policy, TargetLogin};
 use iserd_fuzz::proto::login::{MAX_ROUNDS, Params};
@@ -51,6 +51,7 @@ fn chap(mutual: bool, secret: &str, target_secret: &str) -> Chap {
     Chap {
         initiator: credential("host", secret),
         target: mutual.then(|| credential("store", target_secret)),
+        algorithms: Algorithms::default(),
     }
 }
 
