@@ -51,13 +51,17 @@ struct DiscoveryFlags {
 }
 
 impl DiscoveryFlags {
-    fn chap(&self) -> Outcome<Option<Chap>> {
+    fn chap(&self, login: &LoginFlags) -> Outcome<Option<Chap>> {
         let target = credential(
             &self.discovery_target_user,
             &self.discovery_target_secret_file,
         )?;
         let initiator = credential(&self.discovery_user, &self.discovery_secret_file)?;
-        Ok(initiator.map(|initiator| Chap { initiator, target }))
+        Ok(initiator.map(|initiator| Chap {
+            initiator,
+            target,
+            algorithms: login.chap_algorithms.clone().unwrap_or_default(),
+        }))
     }
 }
 
@@ -97,7 +101,7 @@ fn warn(message: impl std::fmt::Display) {
 
 pub async fn run(arguments: Arguments) -> Outcome {
     let options = arguments.login.session_options()?;
-    let discovery_chap = arguments.discovery.chap()?;
+    let discovery_chap = arguments.discovery.chap(&arguments.login)?;
     let caller = Arc::new(arguments.login.caller(Duration::ZERO)?);
     let (portal, named) = arguments.portal;
     let (found, misnamed) = match named.clone() {

@@ -50,6 +50,9 @@ fn chap_table(flags: &LoginFlags) -> io::Result<toml::Table> {
     };
     add("", &flags.user, &flags.secret_file)?;
     add("target_", &flags.target_user, &flags.target_secret_file)?;
+    if let Some(algorithms) = &flags.chap_algorithms {
+        table.insert("algorithms".into(), algorithms.to_string().into());
+    }
     Ok(table)
 }
 
