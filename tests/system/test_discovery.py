@@ -251,8 +251,8 @@ def test_a_login_without_a_secret_of_its_own_may_refuse_any(host, unguarded):
 def test_a_printed_config_keeps_the_choice_of_algorithms(host):
     tgt = Tgt(host)
     tgt.add(size=MiB, chap=ONE_WAY)
-    done = printed_config(host, tgt.start().portal(), *ONE_WAY.flags(host), "--chap-algorithms", "sha1")
-    assert exports_of(done)[NAME]["chap"]["algorithms"] == "SHA1"
+    done = printed_config(host, tgt.start().portal(), *ONE_WAY.flags(host), "--chap-algorithms", "md5")
+    assert exports_of(done)[NAME]["chap"]["algorithms"] == "MD5"
     Daemon(host, done.out).wait_up(NAME)
 
 
