@@ -6,11 +6,15 @@
 #include "volume/internal.h"
 
 enum additional_sense {
+	ASC_NONE = 0x00,
+	ASC_PARAMETER_LIST_LENGTH = 0x1a,
 	ASC_INVALID_OPCODE = 0x20,
 	ASC_INVALID_FIELD_IN_CDB = 0x24,
 	ASC_LUN_NOT_SUPPORTED = 0x25,
+	ASC_INVALID_FIELD_IN_LIST = 0x26,
 	ASC_WRITE_PROTECTED = 0x27,
 	ASC_TARGET_CHANGED = 0x3f,
+	ASC_INTERNAL_FAILURE = 0x44,
 };
 
 #define ASCQ_SPACE_ALLOCATION_FAILED 0x07
@@ -36,36 +40,54 @@ static enum verdict judge_success(struct piece *piece)
 {
 	const struct scsi_command *command = &piece->command;
 	bool moves_blocks = command->kind == ISERD_IO_READ || command->kind == ISERD_IO_WRITE;
+	/* LIO cuts a transfer short that is too long for its fabric. */
+	if (moves_blocks && command->residual && limits_try_another_way(piece, REFUSED_LENGTH))
+		return VERDICT_AGAIN;
 	if (moves_blocks && (command->residual || command->overflow))
 		return fail(piece, EIO, "the target reported success, but moved the wrong number of bytes");
 	if (command->kind == ISERD_IO_FLUSH)
 		cache_flushed(piece);
+	else
+		limits_note_success(piece);
 	return VERDICT_DONE;
 }
 
-/* The LUN lacks something that it announced, or never spoke of. There is a slower way to do each. */
-static enum verdict judge_unsupported(struct piece *piece)
+static enum refusal refusal_of(const struct scsi_command *command)
 {
-	struct iserd_volume_args *args = &piece->request->volume->args;
-	const uint8_t *cdb = piece->command.cdb;
-	switch (cdb[0]) {
-	case SCSI_WRITE_SAME_16:
-		if (cdb[1])
-			args->zero_unmaps = false;
-		else
-			args->max_write_same = 0;
-		return VERDICT_AGAIN;
-	case SCSI_UNMAP:
-		args->max_unmap = 0;
-		return VERDICT_AGAIN;
+	switch (command->asc) {
+	case ASC_INVALID_OPCODE:
+		/* Its other qualifiers deny access. */
+		return command->ascq ? REFUSED_LENGTH : REFUSED_OPCODE;
+	case ASC_NONE:
+	case ASC_PARAMETER_LIST_LENGTH:
+	case ASC_INVALID_FIELD_IN_CDB:
+	case ASC_INVALID_FIELD_IN_LIST:
+		return REFUSED_FIELD;
+	default:
+		return REFUSED_LENGTH;
+	}
+}
+
+static enum verdict judge_illegal(struct piece *piece)
+{
+	enum refusal refusal = refusal_of(&piece->command);
+	switch (piece->command.cdb[0]) {
 	case SCSI_SERVICE_ACTION_IN_16:
-		args->thin = false;
+		if (refusal == REFUSED_LENGTH)
+			break;
+		piece->request->volume->args.thin = false;
 		return VERDICT_AGAIN;
 	case SCSI_SYNCHRONIZE_CACHE_10:
+		if (refusal == REFUSED_LENGTH)
+			break;
 		return fail(piece, EIO, "the LUN has a write cache, but cannot flush it");
 	default:
-		return fail(piece, EIO, "the target does not support the command");
+		if (limits_try_another_way(piece, refusal))
+			return VERDICT_AGAIN;
 	}
+	return fail(piece, EIO,
+		    refusal == REFUSED_OPCODE ? "the target does not support the command"
+					      : "the target refused the command");
 }
 
 static enum verdict probe_again(struct piece *piece)
@@ -106,9 +128,7 @@ static enum verdict judge_sense(struct piece *piece)
 	case SCSI_ILLEGAL_REQUEST:
 		if (command->asc == ASC_LUN_NOT_SUPPORTED)
 			return probe_again(piece);
-		if (command->asc == ASC_INVALID_OPCODE || command->asc == ASC_INVALID_FIELD_IN_CDB)
-			return judge_unsupported(piece);
-		return fail(piece, EIO, "the target refused the command");
+		return judge_illegal(piece);
 	case SCSI_DATA_PROTECT:
 		if (command->asc == ASC_WRITE_PROTECTED && command->ascq == ASCQ_SPACE_ALLOCATION_FAILED)
 			return fail(piece, ENOSPC, "the target has run out of space");
@@ -116,6 +136,10 @@ static enum verdict judge_sense(struct piece *piece)
 	default:
 		if (is_flush)
 			deferred_flush_failed(piece->request);
+		/* tgt answers so where its store cannot punch holes. The zeroes can still be written. */
+		if (command->asc == ASC_INTERNAL_FAILURE && piece->request->block.op == BLOCK_ZERO &&
+		    command->cdb[0] == SCSI_WRITE_SAME_16 && limits_try_another_way(piece, REFUSED_FIELD))
+			return VERDICT_AGAIN;
 		return fail(piece, EIO, "the target reported an I/O error");
 	}
 }

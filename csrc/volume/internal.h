@@ -55,6 +55,26 @@ enum verdict answer_judge(struct piece *piece);
 /* Turns the data of GET LBA STATUS into the request's extents. */
 void answer_read_extents(struct piece *piece);
 
+/* limits.c */
+/* What an answer may mean, at most. */
+enum refusal {
+	REFUSED_LENGTH, /* the command is too long */
+	REFUSED_FIELD,  /* that, or the LUN lacks its method */
+	REFUSED_OPCODE, /* the LUN lacks the command */
+};
+
+void limits_init(struct volume *volume);
+/* After `args` has changed. */
+void limits_configure(struct volume *volume);
+/* How the request's next whole blocks are served. Only a trim can be left with no method. */
+enum method limits_method(const struct volume_request *request);
+uint32_t limits_longest(const struct volume_request *request, enum method method);
+void limits_note_success(const struct piece *piece);
+/* Whether the piece's range is to go again, because shorter commands or other ones may serve it. */
+bool limits_try_another_way(const struct piece *piece, enum refusal refusal);
+/* For a request with a trial and nothing in flight. It may move the cursor back. */
+void limits_review_trial(struct volume_request *request);
+
 /* cache.c */
 /* A refusal of a flush that gives no reason may be a passing fault, so it takes this many. */
 #define CACHE_VAGUE_REFUSALS 3

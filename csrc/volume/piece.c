@@ -44,14 +44,14 @@ static inline void make_read_write(struct piece *piece, bool writes, uint8_t *da
 		cdb[1] = FUA_BIT;
 }
 
-static void make_write_same(struct piece *piece)
+static void make_write_same(struct piece *piece, bool unmaps)
 {
 	const struct volume *volume = piece->request->volume;
 	uint8_t *cdb = piece->command.cdb;
 	set_transfer(&piece->command, SCSI_DATA_OUT, volume->peer->zeroes, volume->args.block_size,
 		     ISERD_IO_OTHER);
 	cdb[0] = SCSI_WRITE_SAME_16;
-	if (volume->args.zero_unmaps && !(piece->request->block.flags & BLOCK_KEEP_ALLOCATED))
+	if (unmaps)
 		cdb[1] = UNMAP_BIT;
 	put_be64(cdb + 2, piece->start >> volume->block_shift);
 	put_be32(cdb + 10, (uint32_t)(piece->length >> volume->block_shift));
@@ -155,7 +155,7 @@ static void on_answer(struct scsi_command *command)
 {
 	struct piece *piece = container_of(command, struct piece, command);
 	bool plainly_good = command->outcome == SCSI_ANSWERED && command->status == SCSI_GOOD &&
-			    !command->residual && !command->overflow && command->kind != ISERD_IO_FLUSH &&
+			    !command->residual && !command->overflow && command->kind <= ISERD_IO_WRITE &&
 			    piece->route_generation == piece->route->generation;
 	enum verdict verdict = likely(plainly_good) ? VERDICT_DONE : answer_judge(piece);
 	if (likely(!piece->scratch.data) || verdict != VERDICT_DONE || use_scratch(piece))
@@ -196,14 +196,11 @@ static struct piece *take_piece(struct peer *peer)
 }
 
 /* Sets the piece's range: part of one block, or as many whole blocks as one command takes. */
-static void cut(struct piece *piece, struct volume_request *request)
+static void cut(struct piece *piece, struct volume_request *request, uint32_t limit)
 {
 	const struct iserd_volume_args *args = &request->volume->args;
 	enum block_op op = request->block.op;
 	uint64_t left = request->end - request->cursor, into_block = request->cursor & (args->block_size - 1);
-	uint32_t limit = op == BLOCK_TRIM                           ? args->max_unmap
-			 : op == BLOCK_ZERO && args->max_write_same ? args->max_write_same
-								    : args->max_transfer;
 	piece->start = request->cursor;
 	piece->partial = false;
 	if (request->flushing || op == BLOCK_STATUS) {
@@ -230,7 +227,7 @@ static bool serve_without_target(struct volume_request *request)
 		*(struct block_extent *)(void *)block->data =
 			(struct block_extent){.length = (uint32_t)min64(block->length, 1U << 31)};
 		block->extents = 1;
-	} else if (block->op != BLOCK_TRIM || args->max_unmap) {
+	} else if (block->op != BLOCK_TRIM || limits_method(request) != METHOD_NONE) {
 		return false;
 	}
 	request->cursor = request->end;
@@ -250,21 +247,28 @@ bool piece_issue(struct volume_request *request)
 	piece->epoch = volume->epoch;
 	request->pieces++;
 	volume->pieces++;
-	cut(piece, request);
+	enum method method = METHOD_TRANSFER;
+	uint32_t limit = volume->limits.longest[LIMIT_TRANSFER];
+	if (unlikely(op > BLOCK_FLUSH || request->trial.length)) {
+		method = limits_method(request);
+		limit = limits_longest(request, method);
+	}
+	cut(piece, request, limit);
 
 	if (request->flushing) {
 		request->covers = volume->writes_done;
 		piece->times_turned_off = volume->cache.times_turned_off;
 		set_transfer(&piece->command, SCSI_NO_DATA, NULL, 0, ISERD_IO_FLUSH);
 		piece->command.cdb[0] = SCSI_SYNCHRONIZE_CACHE_10;
-	} else if (unlikely(piece->partial || request->bounce || op == BLOCK_TRIM || op == BLOCK_STATUS)) {
+	} else if (unlikely(piece->partial || request->bounce || method == METHOD_UNMAP ||
+			    op == BLOCK_STATUS)) {
 		uint64_t size =
 			max64(request->bounce ? piece->length : LBA_STATUS_SIZE, volume->args.block_size);
 		if (pool_claim(&volume->peer->scratch, &piece->scratch, (uint32_t)size))
 			send_with_scratch(piece);
 		return true;
-	} else if (op == BLOCK_ZERO && volume->args.max_write_same) {
-		make_write_same(piece);
+	} else if (unlikely(method != METHOD_TRANSFER)) {
+		make_write_same(piece, method == METHOD_WRITE_SAME_UNMAP);
 	} else {
 		make_read_write(piece, op != BLOCK_READ, request_bytes(piece));
 	}

@@ -77,12 +77,14 @@ static void start_over(struct volume_request *request)
 {
 	request->flushing = request->block.op == BLOCK_FLUSH;
 	request->cursor = request->start;
+	request->trial = (struct trial){0};
 	request->epoch = request->volume->epoch;
 }
 
 static bool is_halted(const struct volume_request *request)
 {
-	return request->block.error || request->resume_at != FOREVER;
+	return request->block.error || request->resume_at != FOREVER ||
+	       (unlikely(request->trial.length) && request->pieces);
 }
 
 /* Sends what it can. It never ends the request: with nothing in flight, the request is left parked. */
@@ -155,6 +157,8 @@ static bool conclude_pass(struct volume_request *request)
 		start_over(request);
 	}
 	request->epoch = volume->epoch;
+	if (unlikely(request->trial.length))
+		limits_review_trial(request);
 	if (request->cursor < request->end)
 		return false;
 	if (request->flushing) {
@@ -235,7 +239,7 @@ static inline void prepare(struct volume *volume, struct volume_request *request
 	request->cursor = request->start;
 	request->resume_at = FOREVER;
 	request->not_before = 0;
-	request->pieces = request->setbacks = 0;
+	request->pieces = request->setbacks = request->trial.length = 0;
 	request->deferred_answers = request->vague_answers = 0;
 	request->flushing = request->flush_after = request->set_back = false;
 	request->internal = internal;

@@ -49,6 +49,7 @@ static void release(struct volume *volume)
 	task_cancel(&volume->kick_task);
 	timer_stop(&volume->kick_timer);
 	timer_stop(&volume->hold_timer);
+	timer_stop(&volume->limits.timer);
 	volume->peer->volumes--;
 	list_remove(&volume->in_peer);
 	doubts_release(volume);
@@ -98,6 +99,7 @@ int volume_init(struct volume *volume, struct peer *peer, const struct iserd_vol
 	list_init(&volume->clients);
 	volume->kick_task.run = on_kick;
 	volume->kick_timer.fire = on_kick_timer;
+	limits_init(volume);
 	routes_init(volume);
 	volume->name = strdup(name);
 	int error = volume->name ? journal_init(volume) : ENOMEM;
@@ -115,6 +117,7 @@ void volume_configure(struct volume *volume, const struct iserd_volume_args *arg
 		volume->args.durability = old.durability;
 	volume->args.replay_size = old.replay_size;
 	cache_configure(volume, old.write_cache);
+	limits_configure(volume);
 	if (!volume->best && args->hold != old.hold)
 		routes_start_hold(volume, 0);
 	volume_kick(volume);

@@ -10,6 +10,28 @@
 #include "block/request.h"
 #include "volume/peer.h"
 
+/* The commands that can serve a range, as bits. Of those that suit a request, the lowest is used. */
+enum method {
+	METHOD_NONE = 0,
+	METHOD_UNMAP = 1,
+	METHOD_WRITE_SAME_UNMAP = 2,
+	METHOD_WRITE_SAME = 4,
+	METHOD_TRANSFER = 8, /* READ or WRITE */
+};
+
+#define METHODS_WRITE_SAME (METHOD_WRITE_SAME_UNMAP | METHOD_WRITE_SAME)
+
+/* A request's search for a command that the LUN accepts. Meanwhile it sends one piece at a time. */
+struct trial {
+	uint64_t start;
+	uint32_t length;  /* of the piece that was last refused; 0 with no trial */
+	uint32_t longest; /* for the next pieces; 0 leaves that to the volume */
+	uint8_t method;   /* that piece's */
+	uint8_t dropped;  /* the methods that its refusal has ruled out */
+	uint8_t given_up; /* all that have been ruled out; this outlasts the trial */
+	bool repeating;   /* its range has been served in another way, and it is sent once more */
+};
+
 /* A front end fills in `block`. The rest is the volume's until `block.done`. */
 struct volume_request {
 	struct block_request block;
@@ -27,6 +49,7 @@ struct volume_request {
 	uint64_t covers;     /* a flush: `writes_done` when it was sent */
 	uint64_t troubled_at, not_before;
 	uint32_t pieces, blockers, setbacks;
+	struct trial trial;
 	uint8_t deferred_answers, vague_answers; /* among the setbacks */
 	uint32_t errors_reported; /* a flush: the deferred errors that clients knew of when it came */
 	bool blocks_others;
@@ -70,6 +93,21 @@ struct cache {
 	uint32_t times_turned_off, flushed_after_turning_off;
 };
 
+enum limit {
+	LIMIT_TRANSFER,
+	LIMIT_WRITE_SAME,
+	LIMIT_UNMAP,
+	LIMITS
+};
+
+/* What one command may cover, in bytes, and which methods the LUN lacks although `args` has them. */
+struct limits {
+	uint32_t longest[LIMITS];                 /* the lower of what is stated and what is learned */
+	uint32_t learned[LIMITS], logged[LIMITS]; /* 0: nothing */
+	uint8_t lacking, logged_lacking, working; /* sets of enum method */
+	struct timer timer;                       /* to forget what is learned */
+};
+
 struct deferred_errors {
 	uint32_t count, reported;
 	uint32_t replays; /* since the last flush that succeeded */
@@ -86,6 +124,7 @@ struct volume {
 	struct peer *peer;
 	struct list_node in_peer;
 	struct iserd_volume_args args;
+	struct limits limits;
 	uint32_t block_shift;
 	char *name;
 	uint64_t id; /* names it in fences; its owner sets it */

@@ -21,8 +21,20 @@ fn limit(disk: &Disk, stated_blocks: u64, most_bytes: u64) -> u32 {
     u32::try_from(blocks * block).expect("every limit is below 4 GiB")
 }
 
+/// Without the provisioning page, a stated limit shows that the LUN has the command.
+fn has_unmap(disk: &Disk) -> bool {
+    let by_limit = disk.limits.max_unmap > 0;
+    disk.capacity.thin && disk.provisioning.map_or(by_limit, |page| page.has_unmap)
+}
+
+/// Like Linux's sd, this takes a thin LUN that names no way to unmap to do that by WRITE SAME.
+fn write_same_unmaps(disk: &Disk) -> bool {
+    let by_default = !has_unmap(disk);
+    disk.capacity.thin && (disk.provisioning).map_or(by_default, |page| page.write_same_unmaps)
+}
+
 pub fn can_trim(disk: &Disk) -> bool {
-    disk.capacity.thin && disk.provisioning.has_unmap && disk.limits.max_unmap > 0
+    has_unmap(disk) || write_same_unmaps(disk)
 }
 
 fn write_cache(disk: &Disk) -> sys::iserd_write_cache {
@@ -46,8 +58,8 @@ pub fn volume_args<'a>(
             sys::ISERD_MAX_TRANSFER.into(),
         )
     };
-    let holes_zero =
-        disk.capacity.thin && (disk.capacity.holes_zero || disk.provisioning.holes_zero);
+    let provisioning = disk.provisioning.unwrap_or_default();
+    let holes_zero = disk.capacity.thin && (disk.capacity.holes_zero || provisioning.holes_zero);
     let mut args = sys::iserd_volume_args {
         block_size: disk.capacity.block_size,
         size: disk.capacity.size,
@@ -63,7 +75,7 @@ pub fn volume_args<'a>(
         },
         quarantine: nanoseconds(options.quarantine),
         max_transfer: transfer(disk),
-        max_unmap: if can_trim(disk) {
+        max_unmap: if has_unmap(disk) {
             limit(disk, disk.limits.max_unmap.into(), MAX_UNMAP)
         } else {
             0
@@ -74,7 +86,8 @@ pub fn volume_args<'a>(
         write_cache: write_cache(disk),
         thin: disk.capacity.thin.into(),
         holes_zero: holes_zero.into(),
-        zero_unmaps: (holes_zero && disk.provisioning.write_same_unmaps).into(),
+        zero_unmaps: (holes_zero && provisioning.write_same_unmaps).into(),
+        write_same_trims: write_same_unmaps(disk).into(),
         spread: (options.balance == Balance::QueueDepth).into(),
         refuse_waits: 0,
         lost_write: 0,

@@ -56,7 +56,7 @@ pub struct Disk {
     pub nameplate: Nameplate,
     pub capacity: Capacity,
     pub limits: BlockLimits,
-    pub provisioning: Provisioning,
+    pub provisioning: Option<Provisioning>,
     pub mode: Mode,
     /// Of this path, if the target reports one. It takes I/O.
     pub access: Option<AccessState>,
@@ -218,7 +218,9 @@ impl<'a> Prober<'a> {
                 .page(pages, &BlockLimits::COMMAND, BlockLimits::parse)
                 .await?,
             provisioning: self
-                .page(pages, &Provisioning::COMMAND, Provisioning::parse)
+                .page(pages, &Provisioning::COMMAND, |data| {
+                    Provisioning::parse(data).map(Some)
+                })
                 .await?,
             mode: self.mode().await?,
             nameplate,

@@ -105,13 +105,14 @@ struct iserd_volume_args {
 	uint32_t max_transfer, max_unmap, max_write_same;
 	uint32_t write_cache; /* enum iserd_write_cache */
 	uint8_t read_only, has_fua;
-	uint8_t thin;           /* has GET LBA STATUS */
-	uint8_t holes_zero;     /* unmapped blocks read as zeroes */
-	uint8_t zero_unmaps;    /* WRITE SAME takes the UNMAP bit */
-	uint8_t spread;         /* among routes of equal rank, use the least loaded */
-	uint8_t refuse_waits;   /* with no route, fail at once: holding cannot help */
-	uint8_t lost_write;     /* VOLUME_CREATE: an earlier volume left a deferred error unreported */
-	uint8_t swaps_silently; /* another disk can take the LUN's place with no unit attention */
+	uint8_t thin;             /* has GET LBA STATUS */
+	uint8_t holes_zero;       /* unmapped blocks read as zeroes */
+	uint8_t zero_unmaps;      /* WRITE SAME takes the UNMAP bit */
+	uint8_t write_same_trims; /* and may serve a trim with it, whatever the blocks then read as */
+	uint8_t spread;           /* among routes of equal rank, use the least loaded */
+	uint8_t refuse_waits;     /* with no route, fail at once: holding cannot help */
+	uint8_t lost_write;       /* VOLUME_CREATE: an earlier volume left a deferred error unreported */
+	uint8_t swaps_silently;   /* another disk can take the LUN's place with no unit attention */
 };
 
 #define ISERD_ROUTES 8

@@ -79,7 +79,7 @@ impl Capacity {
 pub struct BlockLimits {
     /// 0: no limit is stated.
     pub max_transfer: u32,
-    /// 0: it does not have UNMAP.
+    /// 0: no limit is stated, which by the standard means that it does not have UNMAP.
     pub max_unmap: u32,
     /// 0: no limit is stated, which does not tell whether it has WRITE SAME.
     pub max_write_same: u64,
@@ -100,7 +100,7 @@ impl BlockLimits {
     }
 }
 
-/// VPD page 0xB2. The default suits a LUN without the page.
+/// VPD page 0xB2.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Provisioning {
     /// LBPU.

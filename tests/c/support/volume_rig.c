@@ -160,7 +160,7 @@ void volume_rig_answer(struct volume_rig *rig, uint32_t index, struct scsi_comma
 	loop_settle(rig->reactor);
 }
 
-static void run(struct volume_rig *rig, const struct scsi_command *command)
+static void run(struct volume_rig *rig, struct scsi_command *command)
 {
 	const struct iserd_volume_args *args = &rig->volume.args;
 	const uint8_t *cdb = command->cdb, *range = cdb[0] == SCSI_UNMAP ? command->data + 8 : cdb + 2;
@@ -180,6 +180,8 @@ static void run(struct volume_rig *rig, const struct scsi_command *command)
 					       : args->max_write_same);
 	if (is_short)
 		assert_int_equal(command->length, length);
+	if (rig->refuses && rig->refuses(command, offset, length))
+		return;
 	if (cdb[0] == SCSI_READ_10)
 		memcpy(command->data, rig->disk + offset, length);
 	else if (cdb[0] == SCSI_WRITE_10)

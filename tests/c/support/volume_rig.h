@@ -26,6 +26,8 @@ struct volume_rig {
 	unsigned withdrawals, commands[256]; /* run so far, by opcode */
 	bool closed, drained, lost_write;
 	int drain_error;
+	/* Optional: sets the status of a command on these bytes that volume_rig_serve is not to run. */
+	bool (*refuses)(struct scsi_command *command, uint64_t offset, uint64_t length);
 	/* What reads see, and what would survive a crash. */
 	uint8_t disk[RIG_DISK_SIZE], stable[RIG_DISK_SIZE];
 };

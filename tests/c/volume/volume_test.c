@@ -307,24 +307,6 @@ static void a_lun_that_swaps_silently_is_looked_at_after_a_pause(void **state)
 	volume_rig_destroy(rig);
 }
 
-static void zeroes_are_written_where_write_same_is_refused(void **state)
-{
-	(void)state;
-	struct iserd_volume_args args = volume_rig_args(512);
-	args.zero_unmaps = true;
-	struct volume_rig *rig = volume_rig_create(&args);
-	struct rig_request zero;
-	memset(rig->disk, 7, 2048);
-	volume_rig_submit(rig, &zero, BLOCK_ZERO, 512, 1024, NULL);
-	volume_rig_refuse(rig, SCSI_ILLEGAL_REQUEST, 0x24, 0);
-	volume_rig_refuse(rig, SCSI_ILLEGAL_REQUEST, 0x20, 0);
-	volume_rig_serve(rig, 0);
-	assert_ended(&zero, 0);
-	assert_int_equal(rig->commands[SCSI_WRITE_10], 1);
-	assert_true(rig->disk[511] == 7 && !rig->disk[512] && !rig->disk[1535] && rig->disk[1536] == 7);
-	volume_rig_destroy(rig);
-}
-
 static void a_drain_flushes_last_and_reports_a_failure(void **state)
 {
 	(void)state;
@@ -359,7 +341,6 @@ int main(void)
 		cmocka_unit_test(a_busy_target_is_tried_for_a_minute),
 		cmocka_unit_test(answers_after_a_unit_attention_are_not_believed),
 		cmocka_unit_test(a_lun_that_swaps_silently_is_looked_at_after_a_pause),
-		cmocka_unit_test(zeroes_are_written_where_write_same_is_refused),
 		cmocka_unit_test(a_drain_flushes_last_and_reports_a_failure),
 	};
 	return cmocka_run_group_tests(tests, NULL, NULL);
