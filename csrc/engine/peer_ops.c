@@ -178,7 +178,8 @@ static void on_executed(struct scsi_command *command)
 		scsi_link_share_attention(link, command->lun);
 	if (command->outcome == SCSI_ANSWERED)
 		call_reply_parts(execution->call, &result, sizeof result, command->data,
-				 command->length - command->residual);
+				 command->direction == SCSI_DATA_IN ? command->length - command->residual
+								    : 0);
 	else if (command->outcome == SCSI_ABORTED || command->outcome == SCSI_FAILED)
 		call_fail(execution->call, EIO, "the target did not carry out command 0x%02x",
 			  command->cdb[0]);
@@ -195,6 +196,8 @@ static void execute(struct buffer *buffer)
 	struct scsi_link *link = call_find_link(execution->call, execution->link);
 	/* Over RDMA only the target knows how much it wrote, and what it left must not look like data. */
 	execution->command.data = memset(buffer->data, 0, buffer->size);
+	if (execution->command.direction == SCSI_DATA_OUT)
+		memcpy(buffer->data, execution->call->data, execution->command.length);
 	execution->command.outcome = SCSI_UNSENT;
 	if (link)
 		scsi_link_submit(link, &execution->command);
@@ -217,8 +220,9 @@ void op_link_execute(struct call *call)
 	struct scsi_command *command = &execution->command;
 	memcpy(command->cdb, args->cdb, sizeof command->cdb);
 	memcpy(command->lun, args->lun, sizeof command->lun);
-	command->length = min32(args->length, ISERD_EXECUTE_MAX);
-	command->direction = command->length ? SCSI_DATA_IN : SCSI_NO_DATA;
+	command->length =
+		(uint32_t)min64(call->data_size ? call->data_size : args->length, ISERD_EXECUTE_MAX);
+	command->direction = call->data_size ? SCSI_DATA_OUT : command->length ? SCSI_DATA_IN : SCSI_NO_DATA;
 	command->kind = ISERD_IO_OTHER;
 	command->done = on_executed;
 	execution->call = call;

@@ -36,6 +36,7 @@ static void tell_watcher(struct volume_object *volume)
 static void on_withdrawn(struct volume *volume, uint32_t index)
 {
 	owner_of(volume)->withdrawals.counts[index]++;
+	owner_of(volume)->withdrawals.stops[index] = volume->routes[index].stops;
 	owner_of(volume)->withdrawals_are_news = true;
 	tell_watcher(owner_of(volume));
 }

@@ -7,6 +7,7 @@
 
 enum additional_sense {
 	ASC_NONE = 0x00,
+	ASC_NOT_READY = 0x04,
 	ASC_PARAMETER_LIST_LENGTH = 0x1a,
 	ASC_INVALID_OPCODE = 0x20,
 	ASC_INVALID_FIELD_IN_CDB = 0x24,
@@ -17,9 +18,10 @@ enum additional_sense {
 	ASC_INTERNAL_FAILURE = 0x44,
 };
 
+#define ASCQ_START_REQUIRED 0x02
 #define ASCQ_SPACE_ALLOCATION_FAILED 0x07
-/* Linux tries as often. */
-#define DEFERRED_RETRIES 5
+/* For an answer that says nothing of its command. Linux tries as often. */
+#define RETRIES 5
 #define LBA_STATUS_HEADER 8
 #define LBA_STATUS_DESCRIPTOR 16
 #define DEALLOCATED 1
@@ -98,6 +100,8 @@ static enum verdict probe_again(struct piece *piece)
 		scsi_link_notify(route->link, ISERD_LINK_LUNS_CHANGED);
 	if (route->link && piece->command.sense_key == SCSI_UNIT_ATTENTION)
 		scsi_link_share_attention(route->link, piece->command.lun);
+	route->stops += route->link && piece->command.asc == ASC_NOT_READY &&
+			piece->command.ascq == ASCQ_START_REQUIRED;
 	route_withdraw(route);
 	return VERDICT_SET_BACK;
 }
@@ -107,7 +111,7 @@ static enum verdict judge_sense(struct piece *piece)
 	const struct scsi_command *command = &piece->command;
 	/* The link has passed that error on. This command was only in its way. */
 	if (command->deferred)
-		return piece->request->deferred_answers++ < DEFERRED_RETRIES
+		return piece->request->retried_answers++ < RETRIES
 			       ? VERDICT_SET_BACK
 			       : fail(piece, EIO, "the target keeps answering with deferred errors");
 	bool is_flush = command->kind == ISERD_IO_FLUSH;
@@ -116,6 +120,8 @@ static enum verdict judge_sense(struct piece *piece)
 	switch (command->sense_key) {
 	case SCSI_NO_SENSE:
 		if (is_flush && !command->asc && piece->request->vague_answers < CACHE_VAGUE_REFUSALS)
+			return VERDICT_SET_BACK;
+		if (!is_flush && piece->request->retried_answers++ < RETRIES)
 			return VERDICT_SET_BACK;
 		return fail(piece, EIO, "the target failed the command, and gave no reason");
 	case SCSI_RECOVERED_ERROR:

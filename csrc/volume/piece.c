@@ -29,8 +29,9 @@ static inline void make_read_write(struct piece *piece, bool writes, uint8_t *da
 	uint8_t *cdb = piece->command.cdb;
 	set_transfer(&piece->command, writes ? SCSI_DATA_OUT : SCSI_DATA_IN, data, length,
 		     writes ? ISERD_IO_WRITE : ISERD_IO_READ);
-	/* Every disk has the short form, and one that needs the long form has that too. */
-	if (lba + blocks <= UINT32_MAX) {
+	/* As in Linux, a disk gets one form for all its blocks, since it may lack the other. */
+	if ((max64(volume->args.size, piece->start + piece->length) - 1) >> volume->block_shift <=
+	    UINT32_MAX) {
 		cdb[0] = writes ? SCSI_WRITE_10 : SCSI_READ_10;
 		put_be32(cdb + 2, (uint32_t)lba);
 		put_be16(cdb + 7, (uint16_t)blocks);

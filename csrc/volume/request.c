@@ -240,7 +240,7 @@ static inline void prepare(struct volume *volume, struct volume_request *request
 	request->resume_at = FOREVER;
 	request->not_before = 0;
 	request->pieces = request->setbacks = request->trial.length = 0;
-	request->deferred_answers = request->vague_answers = 0;
+	request->retried_answers = request->vague_answers = 0;
 	request->flushing = request->flush_after = request->set_back = false;
 	request->internal = internal;
 	request->bounce =

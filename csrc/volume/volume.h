@@ -50,7 +50,7 @@ struct volume_request {
 	uint64_t troubled_at, not_before;
 	uint32_t pieces, blockers, setbacks;
 	struct trial trial;
-	uint8_t deferred_answers, vague_answers; /* among the setbacks */
+	uint8_t retried_answers, vague_answers; /* among the setbacks */
 	uint32_t errors_reported; /* a flush: the deferred errors that clients knew of when it came */
 	bool blocks_others;
 	bool flushing;    /* in its flush phase */
@@ -68,6 +68,7 @@ struct route {
 	uint8_t lun[8];
 	uint32_t rank;
 	uint32_t generation; /* changes when the LUN behind it may have */
+	uint32_t stops;      /* how often it was withdrawn because the LUN asked for START UNIT */
 	bool wrote;
 	bool unconfirmed; /* it carries nothing until it is set again */
 };

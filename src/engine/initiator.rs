@@ -116,11 +116,12 @@ pub enum LinkEvent {
 }
 
 impl Link {
-    /// Runs a command once, and returns what it read.
+    /// Runs a command once, and returns what it read. One that has `parameters` reads nothing.
     pub async fn execute(
         &self,
         lun: LunId,
         command: &Command,
+        parameters: &[u8],
     ) -> Result<(Outcome, Vec<u8>), Error> {
         let args = sys::iserd_execute_args {
             cdb: command.cdb,
@@ -131,6 +132,7 @@ impl Link {
             .0
             .call(sys::ISERD_OP_LINK_EXECUTE)
             .args(&args)
+            .data(parameters)
             .send()
             .await?;
         let (result, data): (sys::iserd_execute_result, _) = reply.split()?;

@@ -25,6 +25,7 @@ mod scout;
 mod session;
 mod spelling;
 mod srp;
+mod starter;
 mod transport;
 mod view;
 

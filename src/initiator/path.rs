@@ -4,16 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::Failure;
 use super::backoff::Backoff;
-use super::probe::{Disk, Prober, find_lun};
+use super::probe::{Disk, Inactive, Look, Prober, find_lun};
 use super::session::{Session, Up};
-use crate::proto::scsi::LunId;
+use super::starter::Starter;
+use crate::config::LunAddress;
+use crate::proto::scsi::{LunId, Outcome};
 
 /// For what a target need not announce: a change of ALUA state on an idle path, or on LIO another disk.
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
+/// A LUN counts as one without an identity only once its pages have failed for this long.
+const IDENTITY_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The disk that a link led to.
 pub struct Sighting {
@@ -24,11 +28,23 @@ pub struct Sighting {
     pub was_reset: bool,
 }
 
+/// A link whose target port group takes no I/O.
+pub struct InactiveLink {
+    pub up: Up,
+    pub lun: LunId,
+    pub path: Inactive,
+    /// When the look began.
+    pub seen_at: Instant,
+}
+
 pub enum Finding {
     /// The session has not yet tried to log in, or the LUN has not yet been looked at.
     Unknown,
     SessionDown,
     Unusable(Failure),
+    /// Unusable, but expected to be usable soon.
+    Pending(Failure),
+    Inactive(Arc<InactiveLink>),
     Seen(Box<Sighting>),
 }
 
@@ -37,58 +53,153 @@ pub struct Report {
     pub finding: Finding,
 }
 
+/// How often the volume has cleared the route, and how often that was because the LUN had stopped.
+#[derive(Clone, Copy)]
+pub struct Withdrawals {
+    pub count: u32,
+    pub stops: u32,
+}
+
 pub struct Watcher {
     pub id: u64,
     pub session: Arc<Session>,
-    pub lun: u16,
-    /// The route's count of withdrawals. Any change or touch asks for another look.
-    pub withdrawals: watch::Receiver<u32>,
+    pub address: LunAddress,
+    /// Any change or touch asks for another look.
+    pub withdrawals: watch::Receiver<Withdrawals>,
     pub reports: mpsc::Sender<Report>,
 }
 
+/// What a watcher keeps from one look to the next.
+#[derive(Default)]
+struct History {
+    starter: Starter,
+    /// The stops that need no START UNIT any more.
+    stops: u32,
+    unreadable_since: Option<Instant>,
+}
+
+impl History {
+    fn not_ready(&mut self, outcome: Outcome) -> Finding {
+        match self.starter.explain(outcome) {
+            (failure, true) => Finding::Pending(failure),
+            (failure, false) => Finding::Unusable(failure),
+        }
+    }
+
+    /// Why the disk is not to be used yet.
+    fn await_identity(&mut self, disk: &Disk) -> Option<Failure> {
+        let Some(cause) = &disk.nameplate.unreadable else {
+            self.unreadable_since = None;
+            return None;
+        };
+        let since = self.unreadable_since.get_or_insert_with(Instant::now);
+        (since.elapsed() < IDENTITY_PATIENCE)
+            .then(|| Failure::transient(format_args!("its identity cannot be read: {cause}")))
+    }
+}
+
 impl Watcher {
-    async fn look(&self, up: Up, withdrawals: u32) -> Result<Sighting, Failure> {
-        let lun = find_lun(up.luns.as_deref(), self.lun)?;
+    async fn look(
+        &self,
+        up: Up,
+        withdrawals: Withdrawals,
+        history: &mut History,
+    ) -> Result<Finding, Failure> {
+        let seen_at = Instant::now();
+        let lun = find_lun(up.luns.as_deref(), self.address.lun)?;
         let mut prober = Prober::new(&up.link, lun);
-        let disk = prober.disk().await?;
-        Ok(Sighting {
-            was_reset: prober.met_attention,
-            up,
-            lun,
-            disk,
-            withdrawals,
+        let mut look = prober.look().await?;
+        let wants_start = match &look {
+            Look::NotReady(plate, outcome) => {
+                outcome.asks_for_start() && plate.inquiry.may_be_started()
+            }
+            // Some LUNs pass TEST UNIT READY while they are stopped.
+            Look::Ready(disk) => {
+                withdrawals.stops != history.stops && disk.nameplate.inquiry.may_be_started()
+            }
+            Look::Inactive(_) => false,
+        };
+        // Then no look can show whether it has started, and the pauses keep growing.
+        let hides_stop = wants_start && matches!(look, Look::Ready(_));
+        if wants_start && history.starter.is_due() {
+            history.starter.send(&mut prober, &self.address).await?;
+            look = prober.look().await?;
+        } else if hides_stop {
+            return Ok(history.not_ready(Outcome::STOPPED));
+        }
+        history.stops = withdrawals.stops;
+        let was_reset = prober.met_attention;
+        Ok(match look {
+            Look::Ready(disk) => {
+                if !hides_stop {
+                    history.starter.reset();
+                }
+                if let Some(failure) = history.await_identity(&disk) {
+                    return Ok(Finding::Pending(failure));
+                }
+                Finding::Seen(Box::new(Sighting {
+                    up,
+                    lun,
+                    disk: *disk,
+                    withdrawals: withdrawals.count,
+                    was_reset,
+                }))
+            }
+            Look::Inactive(path) => Finding::Inactive(Arc::new(InactiveLink {
+                up,
+                lun,
+                path,
+                seen_at,
+            })),
+            Look::NotReady(_, outcome) => history.not_ready(outcome),
         })
+    }
+
+    /// When to look again unasked. Also has the LUNs listed again where they may have changed.
+    fn follow_up(&self, finding: &Finding, backoff: &mut Backoff) -> Option<Duration> {
+        let pause = match finding {
+            Finding::Unknown | Finding::SessionDown => return None,
+            Finding::Seen(seen) => {
+                *backoff = Backoff::default();
+                if seen.was_reset {
+                    self.session.relist();
+                }
+                let plate = &seen.disk.nameplate;
+                let may_change = plate.inquiry.has_port_groups()
+                    || plate.inquiry.swaps_silently()
+                    || plate.unreadable.is_some();
+                return may_change.then_some(POLL_INTERVAL);
+            }
+            Finding::Inactive(link) => backoff.after(&link.path.failure()),
+            Finding::Unusable(failure) | Finding::Pending(failure) => backoff.after(failure),
+        };
+        self.session.relist();
+        Some(pause)
     }
 
     pub async fn run(mut self) {
         let session = self.session.clone();
         let mut backoff = Backoff::default();
+        let mut history = History {
+            stops: self.withdrawals.borrow().stops,
+            ..History::default()
+        };
         loop {
             let news = session.changed.notified();
             let current = session.state.borrow().clone();
             let withdrawals = *self.withdrawals.borrow_and_update();
-            let mut again = None;
             let finding = match current.up {
                 None if current.last_error.is_none() => Finding::Unknown,
-                None => Finding::SessionDown,
-                Some(up) => match self.look(up, withdrawals).await {
-                    Ok(sighting) => {
-                        backoff = Backoff::default();
-                        let disk = &sighting.disk;
-                        again = (disk.access.is_some() || disk.nameplate.inquiry.swaps_silently())
-                            .then_some(POLL_INTERVAL);
-                        if sighting.was_reset {
-                            self.session.relist();
-                        }
-                        Finding::Seen(sighting.into())
-                    }
-                    Err(failure) => {
-                        again = Some(backoff.after(&failure));
-                        self.session.relist();
-                        Finding::Unusable(failure)
-                    }
-                },
+                None => {
+                    // The target may be restarting, so its LUN gets a fresh start.
+                    history.starter.reset();
+                    history.unreadable_since = None;
+                    Finding::SessionDown
+                }
+                Some(up) => (self.look(up, withdrawals, &mut history).await)
+                    .unwrap_or_else(Finding::Unusable),
             };
+            let again = self.follow_up(&finding, &mut backoff);
             let report = Report {
                 watcher: self.id,
                 finding,

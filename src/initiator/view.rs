@@ -79,6 +79,8 @@ pub struct View {
     pub(super) down_since: Option<Instant>,
     /// Another disk has taken the place of its own.
     pub swapped: bool,
+    /// A LUN is starting, or a path is about to be activated.
+    pub(super) expects_path: bool,
 }
 
 impl View {
@@ -131,7 +133,9 @@ impl Export {
     /// Like [`Self::device`], but gives up once every path has failed, and says why.
     pub async fn first_attempt(&self) -> Result<Device, String> {
         let mut view = self.view.clone();
-        let all_failed = |view: &View| view.paths.iter().all(|path| path.last_error().is_some());
+        let all_failed = |view: &View| {
+            !view.expects_path && view.paths.iter().all(|path| path.last_error().is_some())
+        };
         let view = view
             .wait_for(|view| view.device.is_some() || all_failed(view))
             .await;

@@ -188,6 +188,16 @@ class Pdu:
             data = bytes([0, 18, form, 0, key, 0, 0, 0, 0, 10, 0, 0, 0, 0, code, qualifier, 0, 0, 0, 0])
         return Pdu(header + self.header[24:36] + bytes(12), data)
 
+    def as_data(self, data, allowed):
+        """The whole answer to a command that `allowed` so many bytes, in place of this last PDU of it."""
+        data = data[:allowed]
+        pdu = Pdu(self.as_status(0).header, data)
+        if data:
+            pdu.header[:2] = Pdu.DATA_IN, 0x81
+            pdu.with_word(20, 0xFFFF_FFFF)
+        pdu.header[1] |= 2 * (len(data) < allowed)
+        return pdu.with_word(44, allowed - len(data))
+
     @property
     def keys(self):
         pairs = (pair.decode(errors="replace").partition("=") for pair in self.data.split(b"\0") if pair)

@@ -51,7 +51,10 @@ struct iserd_start_initiator_args {
 
 #define ISERD_EXECUTE_MAX (256 * 1024)
 
-/* LINK_EXECUTE runs one command that reads at most `length` bytes; they follow the result. */
+/*
+ * LINK_EXECUTE runs one command. It sends the call's data, if there is any. Otherwise it reads at most
+ * `length` bytes, which follow the result.
+ */
 struct iserd_execute_args {
 	uint8_t cdb[16];
 	uint8_t lun[8];
@@ -130,7 +133,8 @@ struct iserd_route_args {
 struct iserd_withdrawals {
 	/* For each route, how often the volume has cleared it because its LUN reported a change. */
 	uint32_t counts[ISERD_ROUTES];
-	uint32_t lost_write; /* there is a deferred error that no client's flush has reported */
+	uint32_t stops[ISERD_ROUTES]; /* those among them where it asked for START UNIT */
+	uint32_t lost_write;          /* there is a deferred error that no client's flush has reported */
 };
 
 /*

@@ -51,7 +51,11 @@ impl Owner {
             ..volume_args(&disk, std::iter::empty(), &self.config.options)
         };
         let volume = Arc::new(Volume::create(&*self.remote.peer().await?, &name, &args).await?);
-        if let Some(ambiguity) = disk.nameplate.ambiguity() {
+        if let Some(cause) = &disk.nameplate.unreadable {
+            warn!(
+                "export {name}: its LUN's identity cannot be read, so a swapped disk would go unnoticed: {cause}"
+            );
+        } else if let Some(ambiguity) = disk.nameplate.ambiguity() {
             warn!(
                 "export {name}: its LUN {ambiguity}, so a swapped disk would go unnoticed; {}",
                 ambiguity.remedy()
@@ -60,6 +64,7 @@ impl Owner {
         let adopted = Adopted {
             volume: volume.clone(),
             identity,
+            was_unreadable: disk.nameplate.unreadable.is_some(),
             disk,
         };
         self.inherit_doubts(&adopted).await?;

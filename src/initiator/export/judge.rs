@@ -7,8 +7,8 @@ use tracing::{error, info, warn};
 use super::{Owner, Path};
 use crate::config::Balance;
 use crate::engine::sys;
-use crate::initiator::path::Finding;
-use crate::initiator::probe::Disk;
+use crate::initiator::path::{Finding, Sighting};
+use crate::initiator::probe::{Disk, Nameplate, place};
 use crate::proto::scsi::AccessState;
 use crate::text::format_size;
 
@@ -32,21 +32,31 @@ impl Owner {
         })
     }
 
-    /// Why this path's disk is not the export's. Size aside, that cannot be a change of the same disk.
-    pub(super) fn foreignness(&self, path: &Path, disk: &Disk) -> Option<String> {
-        let found = disk.nameplate.identity_at(&path.address);
+    /// Why this path's LUN cannot be taken for the export's disk, going by its identity.
+    pub(super) fn other_identity(&self, path: &Path, plate: &Nameplate) -> Option<String> {
         let adopted = self.adopted.as_ref();
-        let mut expected = self
-            .config
-            .identity
-            .iter()
-            .chain(adopted.map(|adopted| &adopted.identity));
-        if let Some(expected) = expected.find(|expected| **expected != found) {
-            return Some(format!(
+        let found = match adopted.is_some_and(|adopted| adopted.was_unreadable) {
+            true => place(&path.address),
+            false => plate.identity_at(&path.address),
+        };
+        let expected = (self.config.identity.iter())
+            .chain(adopted.map(|adopted| &adopted.identity))
+            .find(|expected| **expected != found)?;
+        Some(match &plate.unreadable {
+            Some(cause) => format!("its identity cannot be read: {cause}"),
+            None => format!(
                 "it leads to another disk, with the identity {found} instead of {expected}; restore the \
                  LUN, or unmount and restart iserd if the change was meant"
-            ));
+            ),
+        })
+    }
+
+    /// Why this path's disk is not the export's. Size aside, that cannot be a change of the same disk.
+    pub(super) fn foreignness(&self, path: &Path, disk: &Disk) -> Option<String> {
+        if let Some(other) = self.other_identity(path, &disk.nameplate) {
+            return Some(other);
         }
+        let adopted = self.adopted.as_ref();
         let (found, expected) = (disk.capacity.block_size, adopted?.disk.capacity.block_size);
         (found != expected).then(|| format!("its block size is {found} instead of {expected}"))
     }
@@ -94,12 +104,18 @@ impl Owner {
             let foreignness = path
                 .sighting()
                 .and_then(|seen| self.foreignness(path, &seen.disk));
-            foreign += usize::from(foreignness.is_some());
-            replaced |= foreignness.is_some() && path.led_to_our_disk;
+            // A LUN that hides its identity may still be ours, so I/O waits for it.
+            let is_known = |seen: &Sighting| seen.disk.nameplate.unreadable.is_none();
+            let is_foreign = foreignness.is_some() && path.sighting().is_some_and(is_known);
+            foreign += usize::from(is_foreign);
+            replaced |= is_foreign && path.led_to_our_disk;
             let (problem, rank) = match (&path.finding, size) {
                 _ if foreignness.is_some() => (foreignness, None),
                 _ if path.ledger_error.is_some() => (path.ledger_error.clone(), None),
-                (Finding::Unusable(failure), _) => (Some(failure.message.clone()), None),
+                (Finding::Unusable(failure) | Finding::Pending(failure), _) => {
+                    (Some(failure.message.clone()), None)
+                }
+                (Finding::Inactive(link), _) => (Some(path.activation.explain(&link.path)), None),
                 (Finding::Seen(seen), Some(size)) if seen.disk.capacity.size != size => {
                     ask_others |= path.problem.is_none();
                     let found = seen.disk.capacity.size;

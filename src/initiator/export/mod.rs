@@ -1,5 +1,6 @@
 //! The task that owns an export: it hears from its paths, and keeps the volume's routes in step.
 
+mod activation;
 mod adoption;
 mod doubts;
 mod judge;
@@ -13,12 +14,13 @@ use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{error, info, warn};
 
+use self::activation::{Activation, PathActivation};
 use self::doubts::UsedLink;
 pub use self::judge::HEAD_START;
 use super::doubt::Doubt;
 use super::ledger::{Entry, LostWrite, TargetPort};
 use super::limits::{can_trim, volume_args};
-use super::path::{Finding, Report, Sighting, Watcher};
+use super::path::{Finding, Report, Sighting, Watcher, Withdrawals};
 use super::probe::Disk;
 use super::remote::Remote;
 use super::session::Session;
@@ -54,12 +56,13 @@ struct Path {
     /// Its place among the volume's routes, which it keeps while other paths come and go.
     route: u32,
     watcher: u64,
-    withdrawals: watch::Sender<u32>,
+    withdrawals: watch::Sender<Withdrawals>,
     task: AbortHandle,
     finding: Finding,
     /// Its rank, while it is one of the volume's routes.
     rank: Option<u32>,
     problem: Option<String>,
+    activation: PathActivation,
     led_to_our_disk: bool,
     entry: Option<Arc<Entry>>,
     recorded_port: Option<TargetPort>,
@@ -83,6 +86,8 @@ impl Path {
 struct Adopted {
     volume: Arc<Volume>,
     identity: String,
+    /// Its own identity could not be read then, so it is known by its place for good.
+    was_unreadable: bool,
     disk: Disk,
 }
 
@@ -108,6 +113,7 @@ struct Owner {
     doubt_news: Arc<Notify>,
     /// The ledger's note of a deferred error that no flush has reported.
     lost_write: Option<LostWrite>,
+    activation: Activation,
 }
 
 pub fn start(remote: Arc<Remote>, plan: Plan) -> Running {
@@ -123,6 +129,7 @@ pub fn start(remote: Arc<Remote>, plan: Plan) -> Running {
             paths: Vec::new(),
             down_since: None,
             swapped: false,
+            expects_path: false,
         }),
         reports,
         withdrawals: watch::Sender::default(),
@@ -136,6 +143,7 @@ pub fn start(remote: Arc<Remote>, plan: Plan) -> Running {
         inherited: Vec::new(),
         doubt_news: Arc::default(),
         lost_write: None,
+        activation: Activation::default(),
     };
     owner.follow(&plan);
     owner.publish(false);
@@ -157,6 +165,13 @@ pub fn is_continued(old: &config::Export, new: &config::Export) -> bool {
     old.paths
         .iter()
         .any(|a| new.paths.iter().any(|b| same_lun(a, b)))
+}
+
+fn withdrawals_of(all: &sys::iserd_withdrawals, route: u32) -> Withdrawals {
+    Withdrawals {
+        count: all.counts[route as usize],
+        stops: all.stops[route as usize],
+    }
 }
 
 /// Waits until the owners of these views have ended, and forgets them. False if there were none.
@@ -234,6 +249,7 @@ impl Owner {
         }
         let closed = volume.0.call(sys::ISERD_OP_CLOSE).send();
         self.tasks.shutdown().await;
+        self.activation.attempt.shutdown().await;
         self.paths.clear();
         self.view.send_modify(|view| view.paths.clear());
         let is_accounted_for = self.leave_doubts().await;
@@ -259,11 +275,12 @@ impl Owner {
             }
             // What one path was told, the others may need to know: they all look again.
             Ok(()) = withdrawals.changed() => {
-                let counts = withdrawals.borrow_and_update().counts;
+                let all = *withdrawals.borrow_and_update();
                 for path in &self.paths {
-                    path.withdrawals.send_replace(counts[path.route as usize]);
+                    path.withdrawals.send_replace(withdrawals_of(&all, path.route));
                 }
             }
+            Some(Ok(attempt)) = self.activation.attempt.join_next() => self.note_attempt(attempt),
             () = sleep_until(head_start_ends), if in_head_start => {}
             () = sleep_until(self.next_look.unwrap_or(head_start_ends)), if self.next_look.is_some() => {}
             () = self.doubt_news.notified() => {}
@@ -314,12 +331,12 @@ impl Owner {
         let route = (0..sys::ISERD_ROUTES)
             .find(|route| self.paths.iter().all(|path| path.route != *route))
             .expect("an export has no more paths than a volume has routes");
-        let withdrawals = watch::Sender::new(self.withdrawals.borrow().counts[route as usize]);
+        let withdrawals = watch::Sender::new(withdrawals_of(&self.withdrawals.borrow(), route));
         self.watchers_started += 1;
         let watcher = Watcher {
             id: self.watchers_started,
             session: session.clone(),
-            lun: address.lun,
+            address: address.clone(),
             withdrawals: withdrawals.subscribe(),
             reports: self.reports.clone(),
         };
@@ -333,6 +350,7 @@ impl Owner {
             finding: Finding::Unknown,
             rank: None,
             problem: None,
+            activation: PathActivation::default(),
             led_to_our_disk: false,
             entry: None,
             recorded_port: None,
@@ -352,6 +370,7 @@ impl Owner {
         }
         self.put_paths_on_record().await;
         self.refresh_disk();
+        self.consider_activation().await;
         let swapped = self.judge_paths();
         if let Some(Adopted { volume, disk, .. }) = &self.adopted {
             let usable = self.paths.iter().filter_map(Path::route_sighting);
@@ -390,6 +409,7 @@ impl Owner {
                  volume,
                  identity,
                  disk,
+                 ..
              }| Device {
                 volume: volume.clone(),
                 identity: identity.clone(),
@@ -410,6 +430,8 @@ impl Owner {
             problem: path.problem.clone(),
             session: path.session.clone(),
         });
+        let is_pending = |path: &Path| matches!(path.finding, Finding::Pending(_));
+        let expects_path = self.activation.is_expected || self.paths.iter().any(is_pending);
         self.view.send_modify(|view| {
             let name = &self.config.name;
             let was_up = view.device.is_some() && view.down_since.is_none();
@@ -431,6 +453,7 @@ impl Owner {
                 device,
                 paths: paths.collect(),
                 swapped,
+                expects_path,
             };
         });
     }

@@ -1,4 +1,4 @@
-//! REPORT TARGET PORT GROUPS: which paths a LUN wants to be reached by.
+//! REPORT and SET TARGET PORT GROUPS: which paths a LUN wants to be reached by.
 
 use std::fmt;
 
@@ -47,8 +47,15 @@ impl fmt::Display for AccessState {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortGroups(Vec<(u16, AccessState)>);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct PortGroup {
+    id: u16,
+    state: AccessState,
+    is_preferred: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PortGroups(Vec<PortGroup>);
 
 impl PortGroups {
     pub const COMMAND: Command =
@@ -57,10 +64,17 @@ impl PortGroups {
     pub fn parse(data: &[u8]) -> Result<Self, Violation> {
         let length = length32(data, 0).ok_or_else(|| Self::COMMAND.malformed())?;
         let mut rest = &data[4..][..length.min(data.len() - 4)];
+        // The extended header, which a target may send unasked. No descriptor starts with these bits.
+        if rest.first().is_some_and(|format| format & 0x70 == 0x10) {
+            rest = rest.get(4..).unwrap_or_default();
+        }
         let mut groups = Vec::new();
         while let &[state, _, high, low, _, _, _, ports, ..] = rest {
-            let group = u16::from_be_bytes([high, low]);
-            groups.push((group, AccessState::from_code(state & 0xf)));
+            groups.push(PortGroup {
+                id: u16::from_be_bytes([high, low]),
+                state: AccessState::from_code(state & 0xf),
+                is_preferred: state & 0x80 != 0,
+            });
             rest = rest.get(8 + 4 * usize::from(ports)..).unwrap_or_default();
         }
         Ok(Self(groups))
@@ -68,7 +82,29 @@ impl PortGroups {
 
     /// The state of a path's group, which its [`super::Identification`] names.
     pub fn state(&self, group: u16) -> Option<AccessState> {
-        let found = self.0.iter().find(|each| each.0 == group);
-        found.map(|each| each.1)
+        let found = self.0.iter().find(|each| each.id == group);
+        found.map(|each| each.state)
+    }
+
+    pub fn is_preferred(&self, group: u16) -> bool {
+        (self.0.iter()).any(|each| each.id == group && each.is_preferred)
+    }
+
+    pub fn is_any_transitioning(&self) -> bool {
+        (self.0.iter()).any(|each| each.state == AccessState::Transitioning)
+    }
+
+    /// Those that take I/O.
+    pub fn active(&self) -> Vec<u16> {
+        let active = self.0.iter().filter(|each| each.state.takes_io());
+        active.map(|each| each.id).collect()
+    }
+
+    /// The command that makes a group optimized, and its parameter list. As with Linux, the target
+    /// decides what becomes of the other groups.
+    pub fn activating(group: u16) -> (Command, [u8; 8]) {
+        let [high, low] = group.to_be_bytes();
+        let command = Command::new("SET TARGET PORT GROUPS", &[0xa4, 0x0a], 8).allocating(9);
+        (command, [0, 0, 0, 0, 0, 0, high, low])
     }
 }

@@ -36,7 +36,7 @@ impl Capacity {
         let plain = Self::new(last, block_size)?;
         let thin = provisioning & 0x80 != 0;
         Ok(Self {
-            physical_block_size: (block_size << (exponent & 0xf)).min(MAX_BLOCK_SIZE),
+            physical_block_size: (plain.block_size << (exponent & 0xf)).min(MAX_BLOCK_SIZE),
             thin,
             holes_zero: thin && provisioning & 0x40 != 0,
             protection_type: (protection & 1) * ((protection >> 1 & 7) + 1),
@@ -55,6 +55,9 @@ impl Capacity {
     }
 
     fn new(last_block: u64, block_size: u32) -> Result<Self, Violation> {
+        // Linux assumes the same. An answer that is all zeros says nothing, though.
+        let is_unstated = block_size == 0 && last_block != 0;
+        let block_size = if is_unstated { 512 } else { block_size };
         if !block_size.is_power_of_two() || !(512..=MAX_BLOCK_SIZE).contains(&block_size) {
             return Err(Violation(format!(
                 "its blocks have {block_size} bytes, not a power of two from 512 to {MAX_BLOCK_SIZE}"

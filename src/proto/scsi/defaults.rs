@@ -53,7 +53,7 @@ fn starts_like_uuid(serial: &[u8]) -> bool {
 impl Ambiguity {
     /// Judges the designator that the identity is made of, which is the first that the LUN has.
     pub(super) fn of(inquiry: &Inquiry, names: &Names) -> Option<Self> {
-        if inquiry.vendor == "INTEL" && !starts_like_uuid(names.serial) {
+        if inquiry.may_be_spdk() && !starts_like_uuid(names.serial) {
             return Some(Self::Spdk);
         }
         // A T10 designator starts with the vendor's name, and a binary one with a company's number.

@@ -73,6 +73,14 @@ impl Identification {
             .min_by_key(|&value| (Reverse(value.len()), value))
     }
 
+    /// Whether the serial number has a part in the identity, or in how far that is trusted.
+    pub fn needs_serial(&self, inquiry: &Inquiry) -> bool {
+        let has = |kind| self.best(kind).is_some();
+        ![NAA, EUI64, SCSI_NAME, T10].into_iter().any(has)
+            || self.is_from_tgt()
+            || inquiry.may_be_spdk()
+    }
+
     /// tgt gives a local NAA (3) made of the target's and the LUN's numbers, and a registered one
     /// (6) that keeps only the hex digits of `scsi_id`. Neither changes with `scsi_sn`.
     fn is_from_tgt(&self) -> bool {

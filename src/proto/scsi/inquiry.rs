@@ -9,8 +9,10 @@ pub struct Inquiry {
     /// 0 if a device is there.
     pub qualifier: u8,
     pub device_type: u8,
-    /// The TPGS field is set: it answers REPORT TARGET PORT GROUPS.
-    pub has_port_groups: bool,
+    /// TPGS: the target changes the states of its port groups by itself.
+    pub implicit_alua: bool,
+    /// TPGS: it takes SET TARGET PORT GROUPS.
+    pub explicit_alua: bool,
     /// Safe to print, like `product`.
     pub vendor: String,
     pub product: String,
@@ -18,16 +20,25 @@ pub struct Inquiry {
 
 impl Inquiry {
     pub const COMMAND: Command = Command::new("INQUIRY", &[0x12], 36).allocating(4);
+    /// What the standard has a target answer for a LUN that it lacks. Some fail the command instead.
+    pub const ABSENT: Self = Self {
+        qualifier: 3,
+        device_type: 0x1f,
+        implicit_alua: false,
+        explicit_alua: false,
+        vendor: String::new(),
+        product: String::new(),
+    };
 
     pub fn parse(data: &[u8]) -> Result<Self, Violation> {
-        let Some(&[kind, .., features]) = data.first_chunk::<6>() else {
-            return Err(Self::COMMAND.malformed());
-        };
+        let kind = *data.first().ok_or_else(|| Self::COMMAND.malformed())?;
+        let features = data.get(5).unwrap_or(&0);
         let text = |range| escape_bytes(trim(data.get(range).unwrap_or_default()));
         Ok(Self {
             qualifier: kind >> 5,
             device_type: kind & 0x1f,
-            has_port_groups: features & 0x30 != 0,
+            implicit_alua: features & 0x10 != 0,
+            explicit_alua: features & 0x20 != 0,
             vendor: text(8..16),
             product: text(16..32),
         })
@@ -38,13 +49,47 @@ impl Inquiry {
         self.vendor == "LIO-ORG"
     }
 
+    pub(super) fn may_be_spdk(&self) -> bool {
+        self.vendor == "INTEL"
+    }
+
+    /// On these arrays a passive controller says that the LUN is stopped, and START UNIT takes the LUN
+    /// from the other controller.
+    pub fn may_be_started(&self) -> bool {
+        const ARRAYS: [(&str, &str); 4] = [
+            ("COMPAQ", "MSA1000"),
+            ("COMPAQ", "HSV110"),
+            ("DEC", "HSG80"),
+            ("HP", "HSV100"),
+        ];
+        !(ARRAYS.iter())
+            .any(|(vendor, product)| self.vendor == *vendor && self.product.starts_with(product))
+    }
+
+    /// NetApp's E-Series, and the arrays that others make of it, take management commands as writes to this LUN.
+    fn is_for_management(&self) -> bool {
+        self.product.starts_with("Universal Xport")
+    }
+
+    /// It answers REPORT TARGET PORT GROUPS.
+    pub fn has_port_groups(&self) -> bool {
+        self.implicit_alua || self.explicit_alua
+    }
+
+    /// The target can have a disk here, but has none connected. An unavailable ALUA path may say so.
+    pub fn is_disconnected(&self) -> bool {
+        self.qualifier == 1 && self.device_type == 0x00
+    }
+
     pub fn is_present(&self) -> bool {
         self.qualifier == 0 && self.device_type != 0x1f
     }
 
-    /// A direct-access block device, in full or in simplified form.
+    /// A direct-access block device, in full or in simplified form, or an optical one that is used alike.
     pub fn is_disk(&self) -> bool {
-        self.is_present() && matches!(self.device_type, 0x00 | 0x0e)
+        self.is_present()
+            && matches!(self.device_type, 0x00 | 0x07 | 0x0e)
+            && !self.is_for_management()
     }
 
     /// Completes "the LUN is ...".
@@ -52,6 +97,7 @@ impl Inquiry {
         match self.device_type {
             _ if !self.is_present() => "not there",
             _ if self.is_disk() => "a disk",
+            _ if self.is_for_management() => "the array's management LUN",
             0x01 => "a tape drive",
             0x05 => "a CD or DVD drive",
             0x08 => "a media changer",

@@ -2,7 +2,7 @@
 
 use super::Command;
 use crate::proto::Violation;
-use crate::proto::fields::length32;
+use crate::proto::fields::{be32, length32};
 
 const FLAT_ADDRESSING: u16 = 0x4000;
 const NUMBER_MASK: u16 = 0x3fff;
@@ -39,17 +39,19 @@ pub struct LunList {
 }
 
 impl LunList {
-    /// Enough for 511 LUNs. If there are more, [`Self::is_cut`] says so.
+    /// Enough for 511 LUNs. If there are more, [`Self::command_for_all`] says so.
     pub const COMMAND: Command = Self::command(4096);
     /// Enough for every LUN that has a number.
-    pub const LONG_COMMAND: Command = Self::command(256 * 1024);
+    const LONGEST: u32 = 256 * 1024;
 
     const fn command(length: u32) -> Command {
         Command::new("REPORT LUNS", &[0xa0], length).allocating(9)
     }
 
-    pub fn is_cut(data: &[u8]) -> bool {
-        length32(data, 0).is_some_and(|length| length > data.len().saturating_sub(8))
+    /// If this answer to [`Self::COMMAND`] is cut. It asks for no more than is there, as Linux does.
+    pub fn command_for_all(data: &[u8]) -> Option<Command> {
+        let length = be32(data, 0)?.saturating_add(8);
+        (length > Self::COMMAND.length).then(|| Self::command(length.min(Self::LONGEST)))
     }
 
     /// Takes as much of a cut list as there is.

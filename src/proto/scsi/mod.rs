@@ -23,7 +23,9 @@ pub use outcome::Outcome;
 use super::Violation;
 use super::fields::be16;
 
-/// A command that reads at most `length` bytes.
+pub type Parse<T> = fn(&[u8]) -> Result<T, Violation>;
+
+/// A command that moves at most `length` bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Command {
     /// For messages.
@@ -34,6 +36,9 @@ pub struct Command {
 
 impl Command {
     pub const TEST_UNIT_READY: Self = Self::new("TEST UNIT READY", &[0x00], 0);
+    pub const START_UNIT: Self = Self::new("START UNIT", &[0x1b, 0, 0, 0, 0x01], 0);
+    /// With IMMED: it is answered before the LUN has started.
+    pub const START_UNIT_AT_ONCE: Self = Self::new("START UNIT", &[0x1b, 0x01, 0, 0, 0x01], 0);
 
     const fn new(name: &'static str, start: &[u8], length: u32) -> Self {
         let mut cdb = [0; 16];
@@ -53,6 +58,15 @@ impl Command {
 
     const fn vpd(name: &'static str, page: u8, length: u32) -> Self {
         Self::new(name, &[0x12, 0x01, page], length).allocating(4)
+    }
+
+    /// Asks for the same VPD page, with an allocation length that fits one byte.
+    pub fn short_vpd(&self) -> Self {
+        Self::vpd(self.name, self.cdb[2], 255)
+    }
+
+    pub fn is_whole_vpd(data: &[u8]) -> bool {
+        be16(data, 2).is_some_and(|length| 4 + usize::from(length) <= data.len())
     }
 
     fn malformed(&self) -> Violation {

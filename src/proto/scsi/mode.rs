@@ -1,10 +1,11 @@
 //! MODE SENSE: write protection and the write cache.
 
-use super::Command;
+use super::{Command, Parse};
 use crate::proto::Violation;
 use crate::proto::fields::be16;
 
 const CACHING_PAGE: u8 = 0x08;
+const ALL_PAGES: u8 = 0x3f;
 const SUBPAGE_FORMAT: u8 = 0x40;
 const WRITE_CACHE_ENABLED: u8 = 0x04;
 const NO_BLOCK_DESCRIPTORS: u8 = 0x08;
@@ -26,7 +27,7 @@ pub struct Mode {
     pub write_cache: WriteCache,
 }
 
-/// For a LUN that refuses both commands.
+/// For a LUN that refuses every question.
 impl Default for Mode {
     fn default() -> Self {
         Self::new(0, &[])
@@ -34,12 +35,23 @@ impl Default for Mode {
 }
 
 impl Mode {
-    pub const COMMAND_6: Command = Self::command("MODE SENSE (6)", 0x1a).allocating(4);
-    /// For a LUN that refuses the other.
-    pub const COMMAND_10: Command = Self::command("MODE SENSE (10)", 0x5a).allocating(8);
+    pub const COMMAND_6: Command = Self::command_6(NO_BLOCK_DESCRIPTORS, CACHING_PAGE);
+    pub const COMMAND_10: Command = Command::new(
+        "MODE SENSE (10)",
+        &[0x5a, NO_BLOCK_DESCRIPTORS, CACHING_PAGE],
+        192,
+    )
+    .allocating(8);
+    /// Each for a LUN that refuses those before it. The last two are what Linux asks.
+    pub const QUESTIONS: [(Command, Parse<Self>); 4] = [
+        (Self::COMMAND_6, Self::parse_6),
+        (Self::COMMAND_10, Self::parse_10),
+        (Self::command_6(0, CACHING_PAGE), Self::parse_6),
+        (Self::command_6(0, ALL_PAGES), Self::parse_6),
+    ];
 
-    const fn command(name: &'static str, opcode: u8) -> Command {
-        Command::new(name, &[opcode, NO_BLOCK_DESCRIPTORS, CACHING_PAGE], 192)
+    const fn command_6(flags: u8, page: u8) -> Command {
+        Command::new("MODE SENSE (6)", &[0x1a, flags, page], 192).allocating(4)
     }
 
     pub fn parse_6(data: &[u8]) -> Result<Self, Violation> {

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 
 use super::{assert_says, seeded};
 use crate::proto::scsi::{
-    AccessState, Ambiguity, BlockLimits, Capacity, Identification, Identity, Inquiry, LunId,
-    LunList, Mode, Outcome, PortGroups, Provisioning, Serial, SupportedPages, WriteCache,
+    AccessState, Ambiguity, BlockLimits, Capacity, Command, Identification, Identity, Inquiry,
+    LunId, LunList, Mode, Outcome, PortGroups, Provisioning, Serial, SupportedPages, WriteCache,
 };
 
 const TGT_INQUIRY: &str =
@@ -38,7 +38,9 @@ fn commands_have_the_standards_layout() {
         (Identification::COMMAND, "12 01 83 1000"),
         (BlockLimits::COMMAND, "12 01 b0 0040"),
         (LunList::COMMAND, "a0 0000000000 00001000"),
-        (LunList::LONG_COMMAND, "a0 0000000000 00040000"),
+        (Identification::COMMAND.short_vpd(), "12 01 83 00ff"),
+        (Command::START_UNIT_AT_ONCE, "1b 01 0000 01"),
+        (PortGroups::activating(1).0, "a4 0a 00000000 00000008"),
         (Capacity::COMMAND_10, "25"),
         (Capacity::COMMAND_16, "9e 10 0000000000000000 00000020"),
         (Mode::COMMAND_6, "1a 08 08 00 c0"),
@@ -68,7 +70,11 @@ fn luns_are_found_by_their_administrators_numbers() {
         (list.skipped, list.find(301), list.find(0)),
         (2, Some(id(1, 0x2d)), None)
     );
-    assert!(!LunList::is_cut(&data[..48]) && LunList::is_cut(&data[..47]));
+    let longer = |length| LunList::command_for_all(&bytes(length)).map(|command| command.length);
+    assert_eq!(
+        ["00000ff8", "00001000", "ffffffff"].map(longer),
+        [None, Some(4104), Some(256 * 1024)]
+    );
     assert_eq!(LunId::from_number(300), id(0x41, 0x2c));
     assert!((0..16384).all(|number| LunId::from_number(number).number() == Some(number)));
 }
@@ -78,7 +84,7 @@ fn only_a_present_block_device_is_a_disk() {
     let mut data = bytes(TGT_INQUIRY);
     let tgt = Inquiry::parse(&data).unwrap();
     assert_eq!((&*tgt.vendor, &*tgt.product), ("IET", "VIRTUAL-DISK"));
-    assert!(tgt.is_disk() && !tgt.has_port_groups);
+    assert!(tgt.is_disk() && !tgt.has_port_groups());
     data[5] = 0x10;
     for (first, kind) in [
         (0x0c, "a storage controller"),
@@ -88,7 +94,7 @@ fn only_a_present_block_device_is_a_disk() {
         data[0] = first;
         let other = Inquiry::parse(&data).unwrap();
         assert_eq!(
-            (other.is_disk(), other.kind(), other.has_port_groups),
+            (other.is_disk(), other.kind(), other.has_port_groups()),
             (false, kind, true)
         );
     }
@@ -223,7 +229,7 @@ fn tgts_thin_disk_is_described() {
 fn an_unusable_capacity_is_refused() {
     for (data, words) in [
         ("0000000000000001 00000208", "520 bytes"),
-        ("0000000000000001 00000000", "0 bytes"),
+        ("0000000000000000 00000000", "0 bytes"),
         ("ffffffffffffffff 00000200", "impossible size"),
         ("0000000000000001 0000", "malformed"),
     ] {
@@ -296,6 +302,10 @@ fn a_path_has_the_state_of_its_group() {
         (groups.state(1), groups.state(0)),
         (Some(AccessState::Optimized), None)
     );
+    assert!(groups.is_preferred(1) && !groups.is_preferred(0x102));
+    assert_eq!(groups.active(), [1]);
+    let extended = format!("0000001c 103c0000 {}", &data[9..]);
+    assert_eq!(PortGroups::parse(&bytes(&extended)).unwrap(), groups);
 }
 
 #[test]

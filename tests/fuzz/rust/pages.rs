@@ -54,7 +54,7 @@ fn probe(data: &[u8]) {
     }
     // Any result will do for these, short of a panic.
     let _ = std::hint::black_box((
-        LunList::is_cut(data),
+        LunList::command_for_all(data),
         SupportedPages::parse(data).map(|pages| pages.has(&BlockLimits::COMMAND)),
         BlockLimits::parse(data),
         Provisioning::parse(data),

@@ -1,0 +1,321 @@
+//! Asking a target which LUNs it has, and a LUN what it is.
+//!
+//! Like Linux's sd, this does without every answer that I/O does not depend on.
+
+mod luns;
+mod readiness;
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+pub use self::luns::{disks_among, find_lun, list_luns};
+pub use self::readiness::{Inactive, Look};
+use super::Failure;
+use crate::config::LunAddress;
+use crate::engine::{self, Link};
+use crate::proto::Violation;
+use crate::proto::scsi::{
+    AccessState, Ambiguity, BlockLimits, Capacity, Command, Identification, Identity, Inquiry,
+    LunId, Mode, Outcome, Parse, PortGroups, Provisioning, Serial, SupportedPages,
+};
+
+/// A LUN may have several unit attentions queued, and each takes one try.
+const MAX_TRIES: u32 = 16;
+/// Some targets abort every command that they lack, so those get fewer tries. Linux makes as many.
+const MAX_ABORTS: u32 = 6;
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+
+/// What INQUIRY says of a disk. A LUN answers that in any state, whoever has reserved it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Nameplate {
+    pub inquiry: Inquiry,
+    /// `None` if the LUN has none, or if it is `unreadable`.
+    pub identity: Option<Identity>,
+    /// How the pages that hold the identity have failed. The LUN may have one all the same.
+    pub unreadable: Option<String>,
+    pub relative_port: Option<u16>,
+    pub port_group: Option<u16>,
+    pages: SupportedPages,
+}
+
+/// A LUN without an identity is known only by where it was found.
+pub fn place(address: &LunAddress) -> String {
+    format!("none.{}/{}", address.target.lower_case(), address.lun)
+}
+
+impl Nameplate {
+    pub fn identity_at(&self, address: &LunAddress) -> String {
+        self.identity
+            .as_ref()
+            .map_or_else(|| place(address), |identity| identity.text.clone())
+    }
+
+    pub fn unique_identity(self) -> Result<String, Ambiguity> {
+        let identity = self.identity.ok_or(Ambiguity::Absent)?;
+        identity.ambiguity.map_or(Ok(identity.text), Err)
+    }
+
+    /// Why another disk may have the same identity.
+    pub fn ambiguity(&self) -> Option<Ambiguity> {
+        let identity = self.identity.as_ref();
+        identity.map_or(Some(Ambiguity::Absent), |identity| identity.ambiguity)
+    }
+}
+
+/// A disk, as one path shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
+    pub nameplate: Nameplate,
+    pub capacity: Capacity,
+    pub limits: BlockLimits,
+    pub provisioning: Option<Provisioning>,
+    pub mode: Mode,
+    /// Of this path, if the target reports one.
+    pub access: Option<AccessState>,
+    pub groups: PortGroups,
+}
+
+/// Why a command gave nothing to use.
+enum Miss {
+    Failed(&'static str, Outcome),
+    Malformed(Violation),
+    Unanswered(engine::Error),
+}
+
+impl Miss {
+    /// The LUN lacks the command. Under another's reservation it may still be read, so that counts too.
+    fn is_refusal(&self) -> bool {
+        matches!(self, Self::Failed(_, outcome) if outcome.is_unsupported() || outcome.is_reserved())
+    }
+
+    /// It concerns this command, and not the state of the LUN or the path.
+    fn is_about_command(&self) -> bool {
+        match self {
+            Self::Failed(_, outcome) => outcome.is_about_command(),
+            Self::Malformed(_) => true,
+            Self::Unanswered(_) => false,
+        }
+    }
+}
+
+impl From<Miss> for Failure {
+    fn from(miss: Miss) -> Self {
+        match miss {
+            Miss::Failed(name, outcome) if outcome.is_reserved() => Self::lasting(format_args!(
+                "the LUN refuses {name}; check that no other initiator has reserved it"
+            )),
+            Miss::Failed(name, outcome) if outcome.is_unsupported() => {
+                Self::lasting(format_args!("the LUN refuses {name}: {outcome}"))
+            }
+            Miss::Failed(name, outcome) => {
+                Self::transient(format_args!("{name} failed: {outcome}"))
+            }
+            Miss::Malformed(violation) => violation.into(),
+            Miss::Unanswered(error) => error.into(),
+        }
+    }
+}
+
+/// `None` in place of a miss that can be done without.
+fn unless<T>(result: Result<T, Miss>, harmless: fn(&Miss) -> bool) -> Result<Option<T>, Miss> {
+    match result {
+        Err(miss) if harmless(&miss) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub struct Prober<'a> {
+    link: &'a Link,
+    lun: LunId,
+    /// Whether any command met a unit attention.
+    pub met_attention: bool,
+}
+
+impl<'a> Prober<'a> {
+    pub fn new(link: &'a Link, lun: LunId) -> Self {
+        Self {
+            link,
+            lun,
+            met_attention: false,
+        }
+    }
+
+    async fn run(&mut self, command: &Command) -> Result<(Outcome, Vec<u8>), engine::Error> {
+        let mut tries = 0;
+        loop {
+            let (outcome, data) = self.link.execute(self.lun, command, &[]).await?;
+            tries += 1;
+            self.met_attention |= outcome.is_attention();
+            let most = match outcome.is_about_command() {
+                true => MAX_ABORTS,
+                false => MAX_TRIES,
+            };
+            if !outcome.is_transient() || tries >= most {
+                return Ok((outcome, data));
+            }
+            if !outcome.is_attention() {
+                sleep(BUSY_PAUSE * tries).await;
+            }
+        }
+    }
+
+    async fn ask<T>(&mut self, command: &Command, parse: Parse<T>) -> Result<T, Miss> {
+        match self.run(command).await.map_err(Miss::Unanswered)? {
+            (outcome, data) if outcome.is_good() => parse(&data).map_err(Miss::Malformed),
+            (outcome, _) => Err(Miss::Failed(command.name, outcome)),
+        }
+    }
+
+    /// `None` if the LUN lacks the command, fails it, or answers with nonsense.
+    async fn optional<T>(&mut self, command: &Command, parse: Parse<T>) -> Result<Option<T>, Miss> {
+        unless(self.ask(command, parse).await, Miss::is_about_command)
+    }
+
+    async fn optional_page<T>(
+        &mut self,
+        pages: &SupportedPages,
+        command: &Command,
+        parse: Parse<T>,
+    ) -> Result<Option<T>, Miss> {
+        match pages.has(command) {
+            true => self.optional(command, parse).await,
+            false => Ok(None),
+        }
+    }
+
+    /// Only a refusal shows that the LUN lacks the page. A fault must not change its identity.
+    async fn identity_page<T: Default>(
+        &mut self,
+        pages: &SupportedPages,
+        command: &Command,
+        parse: Parse<T>,
+    ) -> Result<T, Miss> {
+        if !pages.has(command) {
+            return Ok(T::default());
+        }
+        match unless(self.ask(command, parse).await, Miss::is_refusal) {
+            // Before SPC-3 the allocation length had one byte.
+            Err(miss) if miss.is_about_command() => {
+                let short = command.short_vpd();
+                let data = self.ask(&short, |data| Ok(data.to_vec()));
+                let whole = data.await.ok().filter(|data| Command::is_whole_vpd(data));
+                whole.and_then(|data| parse(&data).ok()).ok_or(miss)
+            }
+            other => other.map(Option::unwrap_or_default),
+        }
+    }
+
+    /// The failure is transient unless it is this LUN's alone.
+    pub async fn inquiry(&mut self) -> Result<Inquiry, Failure> {
+        match self.ask(&Inquiry::COMMAND, Inquiry::parse).await {
+            Err(Miss::Failed(_, outcome)) if outcome.is_missing_lun() => Ok(Inquiry::ABSENT),
+            Err(miss @ Miss::Failed(..)) => Err(Failure::lasting(Failure::from(miss))),
+            other => Ok(other?),
+        }
+    }
+
+    async fn disk_inquiry(&mut self) -> Result<Inquiry, Failure> {
+        match self.inquiry().await? {
+            inquiry if inquiry.is_disk() => Ok(inquiry),
+            inquiry if inquiry.is_disconnected() => Err(Failure::transient(
+                "the target has no disk connected to the LUN on this path (peripheral qualifier 1); \
+                 check the LUN's store and the port's state on the target",
+            )),
+            inquiry => Err(Failure::lasting(format_args!(
+                "the LUN is {}, not a disk; `iserd discover` lists the disks",
+                inquiry.kind()
+            ))),
+        }
+    }
+
+    async fn read_capacity(&mut self) -> Result<Capacity, Miss> {
+        let long = match self.ask(&Capacity::COMMAND_16, Capacity::parse_16).await {
+            Err(miss) if miss.is_about_command() => miss,
+            other => return other,
+        };
+        match self.ask(&Capacity::COMMAND_10, Capacity::parse_10).await {
+            Err(short) if short.is_about_command() && !long.is_refusal() => Err(long),
+            other => other,
+        }
+    }
+
+    pub async fn capacity(&mut self) -> Result<Capacity, Failure> {
+        Ok(self.read_capacity().await?)
+    }
+
+    async fn mode(&mut self) -> Result<Mode, Miss> {
+        for (command, parse) in Mode::QUESTIONS {
+            if let Some(mode) = self.optional(&command, parse).await? {
+                return Ok(mode);
+            }
+        }
+        Ok(Mode::default())
+    }
+
+    async fn read_identity(&mut self, plate: &mut Nameplate) -> Result<(), Miss> {
+        let pages = self.ask(&SupportedPages::COMMAND, SupportedPages::parse);
+        plate.pages = unless(pages.await, Miss::is_refusal)?.unwrap_or_default();
+        let names = self
+            .identity_page(
+                &plate.pages,
+                &Identification::COMMAND,
+                Identification::parse,
+            )
+            .await?;
+        (plate.relative_port, plate.port_group) = (names.relative_port, names.port_group);
+        let serial = self.identity_page(&plate.pages, &Serial::COMMAND, Serial::parse);
+        let serial = match serial.await {
+            Err(miss) if miss.is_about_command() && !names.needs_serial(&plate.inquiry) => {
+                Serial::default()
+            }
+            other => other?,
+        };
+        plate.identity = Identity::of(&plate.inquiry, &names, &serial);
+        Ok(())
+    }
+
+    /// Also for a LUN whose identity cannot be read.
+    async fn any_nameplate(&mut self) -> Result<Nameplate, Failure> {
+        let mut plate = Nameplate {
+            inquiry: self.disk_inquiry().await?,
+            identity: None,
+            unreadable: None,
+            relative_port: None,
+            port_group: None,
+            pages: SupportedPages::default(),
+        };
+        match self.read_identity(&mut plate).await {
+            Err(miss @ Miss::Unanswered(_)) => return Err(miss.into()),
+            Err(miss) => plate.unreadable = Some(Failure::from(miss).message),
+            Ok(()) => {}
+        }
+        Ok(plate)
+    }
+
+    pub async fn nameplate(&mut self) -> Result<Nameplate, Failure> {
+        let plate = self.any_nameplate().await?;
+        match plate.unreadable {
+            Some(cause) => Err(Failure::transient(cause)),
+            None => Ok(plate),
+        }
+    }
+
+    async fn describe(&mut self, plate: &Nameplate, groups: &PortGroups) -> Result<Disk, Miss> {
+        let pages = &plate.pages;
+        Ok(Disk {
+            capacity: self.read_capacity().await?,
+            limits: self
+                .optional_page(pages, &BlockLimits::COMMAND, BlockLimits::parse)
+                .await?
+                .unwrap_or_default(),
+            provisioning: self
+                .optional_page(pages, &Provisioning::COMMAND, Provisioning::parse)
+                .await?,
+            mode: self.mode().await?,
+            access: plate.port_group.and_then(|group| groups.state(group)),
+            groups: groups.clone(),
+            nameplate: plate.clone(),
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! Whether a LUN takes I/O on a path, and the commands that change that.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Disk, MAX_TRIES, Miss, Nameplate, Prober};
+use crate::initiator::Failure;
+use crate::proto::scsi::{AccessState, Command, Outcome, PortGroups};
+
+/// How long a tool waits for a LUN that cannot be described before it has started.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+const START_POLL: Duration = Duration::from_millis(250);
+
+/// A path whose ALUA state takes no I/O.
+pub struct Inactive {
+    pub nameplate: Nameplate,
+    pub state: AccessState,
+    /// Empty if the LUN does not report them.
+    pub groups: PortGroups,
+}
+
+impl Inactive {
+    pub fn failure(&self) -> Failure {
+        Failure::transient(format_args!("its ALUA state is {}", self.state))
+    }
+}
+
+pub enum Look {
+    Ready(Box<Disk>),
+    Inactive(Inactive),
+    NotReady(Nameplate, Outcome),
+}
+
+impl Prober<'_> {
+    async fn read_groups(&mut self, plate: &Nameplate) -> Result<PortGroups, Miss> {
+        if !plate.inquiry.has_port_groups() {
+            return Ok(PortGroups::default());
+        }
+        let groups = self.optional(&PortGroups::COMMAND, PortGroups::parse);
+        Ok(groups.await?.unwrap_or_default())
+    }
+
+    async fn ready_disk(&mut self, plate: &Nameplate, groups: &PortGroups) -> Result<Disk, Miss> {
+        let disk = self.describe(plate, groups).await?;
+        match self.ask(&Command::TEST_UNIT_READY, |_| Ok(())).await {
+            Ok(()) => Ok(disk),
+            Err(Miss::Failed(_, outcome)) if outcome.has_no_sense() => Ok(disk),
+            Err(miss) if miss.is_refusal() => Ok(disk),
+            Err(miss) => Err(miss),
+        }
+    }
+
+    async fn look_once(&mut self) -> Result<Look, Failure> {
+        let nameplate = self.any_nameplate().await?;
+        let (groups, miss) = match self.read_groups(&nameplate).await {
+            Ok(groups) => (groups, None),
+            Err(miss) => (PortGroups::default(), Some(miss)),
+        };
+        let reported = nameplate.port_group.and_then(|group| groups.state(group));
+        let state = match reported.filter(|state| !state.takes_io()) {
+            Some(state) => state,
+            None => {
+                let disk = match miss {
+                    Some(miss) => Err(miss),
+                    None => self.ready_disk(&nameplate, &groups).await,
+                };
+                match disk {
+                    Ok(disk) => return Ok(Look::Ready(disk.into())),
+                    Err(Miss::Failed(_, outcome)) if outcome.is_not_ready() => {
+                        match outcome.access_state() {
+                            Some(state) => state,
+                            None => return Ok(Look::NotReady(nameplate, outcome)),
+                        }
+                    }
+                    Err(miss) => return Err(miss.into()),
+                }
+            }
+        };
+        Ok(Look::Inactive(Inactive {
+            nameplate,
+            state,
+            groups,
+        }))
+    }
+
+    /// INQUIRY reports no unit attention, so only a look that meets none is known to be of one disk.
+    pub async fn look(&mut self) -> Result<Look, Failure> {
+        self.run(&Command::TEST_UNIT_READY).await?;
+        for _ in 0..MAX_TRIES {
+            let earlier = std::mem::take(&mut self.met_attention);
+            let look = self.look_once().await;
+            let changed = self.met_attention;
+            self.met_attention |= earlier;
+            if !changed {
+                return look;
+            }
+        }
+        Err(Failure::transient(
+            "the LUN keeps reporting that it has changed",
+        ))
+    }
+
+    /// Does not wait for the LUN, unless that takes the command in no other way.
+    pub async fn start(&mut self) -> Result<Outcome, Failure> {
+        match self.run(&Command::START_UNIT_AT_ONCE).await?.0 {
+            outcome if outcome.is_unsupported() => Ok(self.run(&Command::START_UNIT).await?.0),
+            outcome => Ok(outcome),
+        }
+    }
+
+    /// Makes `group` optimized. Does nothing, and returns false, if the groups are no longer as `seen`.
+    pub async fn activate(&mut self, group: u16, seen: &Inactive) -> Result<bool, Failure> {
+        if self.read_groups(&seen.nameplate).await? != seen.groups {
+            return Ok(false);
+        }
+        // One try, since a unit attention may say that another host has been quicker.
+        let (command, list) = PortGroups::activating(group);
+        match self.link.execute(self.lun, &command, &list).await?.0 {
+            outcome if outcome.is_good() => Ok(true),
+            outcome if outcome.is_attention() => Ok(false),
+            outcome => Err(Failure::transient(format_args!(
+                "{} failed: {outcome}",
+                command.name
+            ))),
+        }
+    }
+
+    /// For the tools. It also describes a LUN that an export would first have to start or activate,
+    /// and starts it only if it cannot be described otherwise.
+    pub async fn disk(&mut self) -> Result<Disk, Failure> {
+        let deadline = Instant::now() + START_PATIENCE;
+        let mut was_started = false;
+        loop {
+            let (plate, outcome) = match self.look().await? {
+                Look::Ready(disk) => return Ok(*disk),
+                Look::Inactive(path) if path.state == AccessState::Standby => {
+                    let disk = self.describe(&path.nameplate, &path.groups).await;
+                    return disk.map_err(|_| path.failure());
+                }
+                Look::Inactive(path) => return Err(path.failure()),
+                Look::NotReady(plate, outcome) => (plate, outcome),
+            };
+            let not_ready = Failure::transient(format_args!("it is {outcome}"));
+            let may_start = outcome.asks_for_start() && plate.inquiry.may_be_started();
+            if !may_start && !outcome.is_becoming_ready() {
+                return Err(not_ready);
+            }
+            match self.describe(&plate, &PortGroups::default()).await {
+                Ok(disk) if plate.unreadable.is_none() => return Ok(disk),
+                _ if Instant::now() >= deadline => return Err(not_ready),
+                _ => {}
+            }
+            if may_start && !std::mem::replace(&mut was_started, true) {
+                let answer = self.start().await?;
+                if !answer.is_good() && !answer.is_transient() {
+                    return Err(Failure::transient(format_args!(
+                        "{not_ready}, and START UNIT failed: {answer}"
+                    )));
+                }
+            }
+            sleep(START_POLL).await;
+        }
+    }
+}
