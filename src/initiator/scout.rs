@@ -94,8 +94,13 @@ async fn scan(up: &Up, known: &Luns) -> Result<Luns, Failure> {
         let identity = match prober.nameplate().await {
             Ok(nameplate) => nameplate.unique_identity(),
             Err(_) => {
-                // If this fails too, the fault is the session's and not the LUN's.
-                prober.inquiry().await?;
+                match prober.inquiry().await {
+                    // The fault is the session's and not the LUN's.
+                    Err(failure) if failure.transient => return Err(failure),
+                    // Nothing has shown that it is a disk.
+                    Err(_) if earlier.is_none() => continue,
+                    _ => {}
+                }
                 earlier.map_or(Err(Ambiguity::Absent), |seen| seen.identity.clone())
             }
         };
