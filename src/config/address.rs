@@ -226,6 +226,12 @@ impl Endpoint {
         let text = &*pasted::without_group_tag(text, default_port)?;
         let (host, port) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             Some((host, port)) if host.parse::<Ipv4Addr>().is_ok() => (host.to_owned(), port),
+            Some((_, rest)) if rest.starts_with('%') => {
+                return Err(Invalid::new(
+                    "the zone belongs inside the brackets",
+                    "write it as in [fe80::1%eth0]",
+                ));
+            }
             Some((host, port)) => (parse_ipv6(host)?, port),
             None => {
                 pasted::refuse_bare_ipv6(text)?;
@@ -282,7 +288,7 @@ fn refuse_credentials(text: &str) -> Result<(), Invalid> {
     if text.contains(['@', '?']) || has_secret(text) {
         return Err(Invalid::new(
             "an address may not carry credentials or options ('@' or '?')",
-            "give the user and the secret as CHAP settings, where they stay out of logs",
+            "give the user and the secret as CHAP settings, where they stay out of logs, and leave out the rest",
         ));
     }
     Ok(())

@@ -176,15 +176,18 @@ pub(super) fn read_exports(root: &mut Table) -> Vec<Export> {
     exports
 }
 
-/// A config that names one LUN number under two spellings of a target's name means two targets.
+/// A config that spells a target's name in two ways at one portal means two targets.
 fn note_certain_spellings(exports: &mut [Export]) {
     let folded = |path: &LunAddress| (path.portal.clone(), path.target.lower_case());
-    let paths = || exports.iter().flat_map(|export| &export.paths);
-    let mut seen = HashSet::new();
-    let repeated = paths().filter(|path| !seen.insert((folded(path), path.lun)));
-    let repeated: HashSet<_> = repeated.map(folded).collect();
+    let mut spellings = HashMap::<_, HashSet<_>>::new();
+    for path in exports.iter().flat_map(|export| &export.paths) {
+        spellings
+            .entry(folded(path))
+            .or_default()
+            .insert(path.target.clone());
+    }
     for path in exports.iter_mut().flat_map(|export| &mut export.paths) {
-        path.target.is_certain = repeated.contains(&folded(path));
+        path.target.is_certain = spellings[&folded(path)].len() > 1;
     }
 }
 
@@ -267,6 +270,9 @@ fn read_paths<'a>(
         let address: LunAddress = item.parse(str::parse)?;
         let remedy = "list each address once; any number of NBD clients can share one export";
         addresses.claim(address.clone(), item.place, &address, remedy);
+        if let Some(unscoped) = address.portal.why_unscoped() {
+            item.place.warn(unscoped.problem, unscoped.remedy);
+        }
         let earlier = spellings.insert(address.to_string().to_lowercase(), address.clone());
         if let Some(earlier) = earlier.filter(|earlier| *earlier != address) {
             item.place.warn(

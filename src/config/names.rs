@@ -5,7 +5,7 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::{Invalid, Transport};
 use crate::proto::login::MAX_NAME_LENGTH;
@@ -51,6 +51,13 @@ impl TargetName {
     /// Session IDs, labels of devices and of metrics, and records are made of this form.
     pub fn lower_case(&self) -> String {
         self.text.to_lowercase()
+    }
+
+    pub fn in_lower_case(&self) -> Self {
+        Self {
+            text: self.lower_case(),
+            ..self.clone()
+        }
     }
 
     /// An SRP port ID that is one GUID twice is written as that GUID.
@@ -115,12 +122,14 @@ pub fn parse_iscsi_name(text: &str) -> Result<String, Invalid> {
         "a pattern"
     } else if name.contains(',') {
         "a list"
-    } else if name == "ALL" {
+    } else if name.eq_ignore_ascii_case("all") {
         "a keyword of other targets"
-    } else if address.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() {
+    } else if address.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        || name.parse::<SocketAddr>().is_ok()
+    {
         "a network address"
-    } else if parse_hex_id::<8>(name).is_some() && name.starts_with("0x") {
-        "an SRP GUID"
+    } else if parse_hex_id::<8>(name).is_some() || name.starts_with("0x") {
+        "an SRP GUID or a mistyped port ID"
     } else {
         return Ok(name.to_owned());
     };

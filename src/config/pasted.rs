@@ -34,11 +34,11 @@ pub fn without_group_tag(text: &str, default_port: u16) -> Result<Cow<'_, str>, 
     })
 }
 
-/// iscsiadm prints a node as `PORTAL,TAG TARGET`.
+/// iscsiadm prints a node with a space between its portal and its target.
 pub fn split_node(text: &str) -> Option<(&str, &str)> {
     let (portal, target) = text.split_once(char::is_whitespace)?;
-    let (_, tag) = portal.rsplit_once(',')?;
-    (is_number(tag) && !portal.contains('/')).then(|| (portal, target.trim_start()))
+    let (_, port_or_tag) = portal.rsplit_once([',', ':'])?;
+    (is_number(port_or_tag) && !portal.contains('/')).then(|| (portal, target.trim_start()))
 }
 
 /// `ip address` prints the length of the network's prefix after each address.
@@ -60,18 +60,27 @@ pub fn refuse_prefix_length(text: &str) -> Result<(), Invalid> {
 
 /// Without brackets, an IPv6 address's last group cannot be told from a port.
 pub fn refuse_bare_ipv6(text: &str) -> Result<(), Invalid> {
-    let before_port = text.rsplit_once(':').map_or("", |(host, _)| host);
-    let Ok(host) = parse_ipv6(text).or_else(|_| parse_ipv6(before_port)) else {
-        return Ok(());
+    let with_zone = |host: String| match host.parse::<Ipv6Addr>() {
+        Ok(ip) if ip.is_unicast_link_local() => format!("[{host}%INTERFACE]"),
+        _ => format!("[{host}]"),
     };
-    let lacks_zone = (host.parse::<Ipv6Addr>()).is_ok_and(|ip| ip.is_unicast_link_local());
-    Err(Invalid::new(
-        "an IPv6 address needs brackets",
-        match lacks_zone {
-            true => format!("write [{host}%INTERFACE], with any port after them"),
-            false => format!("write [{host}], with any port after them"),
-        },
-    ))
+    let whole = parse_ipv6(text).ok().map(with_zone);
+    let with_port = text.rsplit_once(':').and_then(|(host, port)| {
+        Some(format!(
+            "{}:{}",
+            with_zone(parse_ipv6(host).ok()?),
+            port.parse::<u16>().ok()?
+        ))
+    });
+    let remedy = match (whole, with_port) {
+        (Some(whole), Some(with_port)) => {
+            format!("write {with_port} if it ends in a port, or else {whole}")
+        }
+        (Some(whole), None) => format!("write {whole}, with any port after them"),
+        (None, Some(with_port)) => format!("write {with_port}"),
+        (None, None) => return Ok(()),
+    };
+    Err(Invalid::new("an IPv6 address needs brackets", remedy))
 }
 
 /// udev's `ip-HOST:PORT-iscsi-TARGET-lun-N`, in /dev/disk/by-path.

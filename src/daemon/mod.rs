@@ -45,6 +45,8 @@ pub struct Daemon {
     devices: attach::Service,
     nbd: export::Server,
     metrics: Option<(Endpoint, JoinHandle<()>)>,
+    /// Targets with these names go on listing them in lower case, as initiators know them.
+    lowered_names: Vec<String>,
 }
 
 /// A change that has passed every check, and holds what it needs. Dropping it undoes that.
@@ -60,7 +62,7 @@ impl Daemon {
     /// go on in the background.
     pub async fn start(config: &Config) -> Result<Self, Error> {
         let state = StateDir::open(&config.state_dir)?;
-        let identity = state.identity(&config.initiator)?;
+        let identity = state.identity(&config.initiator, &config.targets)?;
         if config.has_exports() {
             info!(
                 "initiator name {}, SRP port ID {}",
@@ -70,6 +72,7 @@ impl Daemon {
         }
         let engine = Engine::start(&config.engine).map_err(Error::Engine)?;
         let owner = format!("{:016x}", identity.isid_seed);
+        let lowered_names = identity.lowered_names.clone();
         let caller = Caller::new(engine.clone(), identity);
         let initiator = initiator::Service::with_state(caller, config.initiator.buffer, &state)?;
         let mut daemon = Self {
@@ -78,6 +81,7 @@ impl Daemon {
             initiator,
             targets: Targets::new(target::Service::new(engine, Some(state))),
             metrics: None,
+            lowered_names,
         };
         let plan = daemon.prepare(config).await?;
         daemon.devices.take_back();
@@ -110,9 +114,15 @@ impl Daemon {
             listen,
             ..config.nbd
         };
+        let mut targets = config.targets.clone();
+        for target in &mut targets {
+            if self.lowered_names.contains(&target.spelling) {
+                target.spelling = target.name.clone();
+            }
+        }
         Ok(Plan {
             nbd: self.nbd.prepare(&nbd).await?,
-            targets: self.targets.prepare(&config.targets).await?,
+            targets: self.targets.prepare(&targets).await?,
             metrics: match &config.metrics.listen {
                 Some(at) if !self.serves_metrics_as_in(config) => {
                     Some(metrics::Port::open(at).await?)

@@ -193,8 +193,8 @@ pub struct Ledger {
     after_crash: bool,
     /// It listed its paths.
     pub(super) has_list: bool,
-    /// No login now is known to end its sessions. Either its list lacks some, or which export had which
-    /// session ID depended on the order of reloads.
+    /// No login now is known to end its sessions. Its list lacks some, or does not say which paths
+    /// had a second session to a portal and target.
     pub(super) cannot_fence: bool,
 }
 
@@ -208,6 +208,15 @@ impl Ledger {
             complete.is_none() && incomplete.is_some(),
         );
         let paths: BTreeSet<PathRecord> = complete.or(incomplete).unwrap_or_default();
+        let ends_by_no_login = |record: &PathRecord| {
+            record
+                .port
+                .as_ref()
+                .is_some_and(|port| port.scope.is_none())
+        };
+        let has_unlisted_sessions = has_extra_sessions
+            && (!paths.iter().any(ends_by_no_login)
+                || paths.iter().any(|record| record.port.is_none()));
         let wanted = Wanted {
             inherited: paths.iter().filter(|_| after_crash).cloned().collect(),
             lost_writes: state.read(RUN, LOST_WRITES)?.unwrap_or_default(),
@@ -230,7 +239,7 @@ impl Ledger {
             })),
             after_crash,
             has_list,
-            cannot_fence: after_crash && (has_extra_sessions || is_incomplete),
+            cannot_fence: after_crash && (has_unlisted_sessions || is_incomplete),
         })
     }
 

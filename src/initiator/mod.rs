@@ -43,7 +43,7 @@ use self::naming::Names;
 pub use self::probe::Disk;
 use self::remote::Context;
 use self::roster::Roster;
-pub use self::roster::{DiscoveredTarget, Discovery, pick_evenly};
+pub use self::roster::{DiscoveredTarget, Discovery};
 use self::spelling::ProvenSpellings;
 pub use self::transport::Login;
 pub use self::view::{Device, Export, ExportState, PathState, PathView, View};
@@ -120,21 +120,21 @@ impl Service {
     /// Why the host cannot take this identity's initiator name now. Writes are fenced under the name
     /// that sent them, and under another one a target may show other disks.
     pub fn check_name(&self, new: &HostIdentity) -> Result<(), Failure> {
-        if self.context.caller.identity().initiator_name == new.initiator_name {
-            return Ok(());
-        }
         let mut views = lock(&self.context.retiring).clone();
         views.extend(self.exports().into_iter().map(|(_, export)| export.view));
         let is_iscsi = |path: &config::LunAddress| !path.portal.transport.is_srp();
-        let serving = views.iter().find_map(|view| {
-            let View { config, device, .. } = &*view.borrow();
-            let has_disk = view.has_changed().is_ok() && device.is_some();
-            (has_disk && config.paths.iter().any(is_iscsi)).then(|| config.name.clone())
+        let name = new.initiator_name.to_lowercase();
+        let is_other = self.context.caller.identity().initiator_name.to_lowercase() != name;
+        let serving = views.iter().find_map(|watched| {
+            let view = watched.borrow();
+            let depends = (is_other && view.config.paths.iter().any(is_iscsi))
+                || (view.paths.iter()).any(|path| path.session.depends_on_other_name(new));
+            let has_disk = watched.has_changed().is_ok() && view.device.is_some();
+            (has_disk && depends).then(|| view.config.name.clone())
         });
-        let unfenced = self
-            .context
-            .doubts
-            .matching(|doubt| doubt.record.path.parse().is_ok_and(|path| is_iscsi(&path)));
+        let unfenced = (self.context.doubts).matching(|doubt| {
+            is_other && doubt.record.path.parse().is_ok_and(|path| is_iscsi(&path))
+        });
         match serving.or(unfenced.first().map(|doubt| doubt.record.export.clone())) {
             None => Ok(()),
             Some(export) => Err(Failure::lasting(format_args!(
@@ -144,14 +144,13 @@ impl Service {
         }
     }
 
-    /// Sessions that are up log in again.
+    /// Sessions under another name log in again.
     pub fn set_name(&self, new: HostIdentity) {
         self.context.caller.identity.send_if_modified(|own| {
             let is_new = own.initiator_name != new.initiator_name;
             if is_new {
                 info!("initiator name {}", new.initiator_name);
                 own.initiator_name = new.initiator_name;
-                own.prefers_lower_case = new.prefers_lower_case;
             }
             is_new
         });

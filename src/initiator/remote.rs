@@ -161,6 +161,9 @@ impl Remote {
     ) -> Arc<Session> {
         let mut existing = self.sessions();
         existing.retain(|session| session.portal == *portal && session.target == *target);
+        for session in existing.iter().filter(|_| target.is_certain) {
+            session.insist_on_spelling();
+        }
         if let Some(same) = existing
             .iter()
             .find(|session| session.options() == *options)

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::backoff::Backoff;
+use super::discovery::likeness::Shape;
 use super::discovery::{Discoverer, FoundTarget};
 use super::naming::UniqueIdentity;
 use super::probe::{Prober, disks_among};
@@ -19,8 +20,11 @@ use crate::proto::scsi::Ambiguity;
 
 /// Nothing announces a new target, and an idle session may not hear of a new LUN.
 const INTERVAL: Duration = Duration::from_secs(60);
-/// While listed portals have not been reached, rounds begin this often and then slow down.
+/// While a target has not been reached anywhere, rounds begin this often and then slow down.
 const FIRST_PROVISIONAL_INTERVAL: Duration = Duration::from_secs(2);
+
+/// A LUN that hangs must not hide the others for long.
+const SHAPE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How discovery at a portal is going.
 #[derive(Clone, Default)]
@@ -78,8 +82,8 @@ pub async fn watch_portal(
 #[derive(Clone, PartialEq, Eq)]
 pub struct SeenLun {
     pub identity: UniqueIdentity,
-    /// When it was first seen, if its identity is unique and it gave its size then.
-    pub size: Option<u64>,
+    /// When it was first seen, if its identity is unique and it answered then.
+    pub shape: Option<Shape>,
 }
 
 /// The disks of a session, by number.
@@ -105,11 +109,14 @@ async fn scan(up: &Up, known: &Luns) -> Result<Luns, Failure> {
             }
         };
         // Unlike INQUIRY, this takes unit attentions, which belong to the export once there is one.
-        let size = match earlier {
-            None if identity.is_ok() => prober.capacity().await.ok().map(|capacity| capacity.size),
-            _ => (earlier.filter(|seen| seen.identity == identity)).and_then(|seen| seen.size),
+        let shape = match earlier {
+            None if identity.is_ok() => timeout(SHAPE_PATIENCE, prober.shape())
+                .await
+                .ok()
+                .and_then(Result::ok),
+            _ => (earlier.filter(|seen| seen.identity == identity)).and_then(|seen| seen.shape),
         };
-        luns.insert(number, SeenLun { identity, size });
+        luns.insert(number, SeenLun { identity, shape });
     }
     Ok(luns)
 }
@@ -127,7 +134,7 @@ pub async fn watch_luns(
     loop {
         let up = state.borrow_and_update().up.clone();
         let mut pause = INTERVAL;
-        if let Some(up) = up {
+        if let Some(up) = up.filter(|up| !up.is_respelled) {
             let scanned = scan(&up, &known).await;
             match &scanned {
                 Ok(luns) => (known, backoff) = (luns.clone(), Backoff::default()),

@@ -13,6 +13,7 @@ use super::backoff::{Backoff, Evictions};
 use super::fence::{Detour, Fence, LoginMark};
 use super::probe::list_luns;
 use super::remote::{Remote, Ticket};
+use super::spelling::Spelling;
 use super::transport::{LoggedIn, Login, Scope};
 use crate::config::{Portal, SessionOptions, TargetName};
 use crate::engine::{Link, LinkEvent, Peer, sys};
@@ -32,6 +33,8 @@ pub struct Up {
     pub luns: Option<Arc<LunList>>,
     pub(super) portal: Portal,
     pub(super) login: LoginMark,
+    /// The target's name was not found, and this is the one that has it in lower case.
+    pub(super) is_respelled: bool,
 }
 
 #[derive(Clone, Default)]
@@ -40,6 +43,8 @@ pub struct State {
     /// Why it is down, or else why it last was.
     pub last_error: Option<String>,
     pub logins: u64,
+    /// The names in its latest login.
+    pub(super) spelling: Option<Spelling>,
     /// What the links before this one carried.
     carried: sys::iserd_io_stats,
 }
@@ -59,6 +64,8 @@ pub struct Session {
     /// so lets the simulation repeat a seed.
     pub(super) changed: Arc<Notify>,
     options: watch::Sender<SessionOptions>,
+    /// The target is known to have its name in this spelling.
+    is_certain: watch::Sender<bool>,
     relist: Arc<Notify>,
     _is_wanted: Arc<()>,
 }
@@ -82,6 +89,7 @@ impl Session {
             link_users: watch::Sender::default(),
             changed: Arc::default(),
             options: watch::Sender::new(options.clone()),
+            is_certain: watch::Sender::new(target.is_certain),
             relist: Arc::default(),
             _is_wanted: is_wanted,
         });
@@ -98,6 +106,7 @@ impl Session {
             changed: session.changed.clone(),
             options: session.options.subscribe(),
             relist: session.relist.clone(),
+            is_certain: session.is_certain.subscribe(),
             identity,
             evictions: Evictions::default(),
             link: None,
@@ -141,6 +150,23 @@ impl Session {
         self.options.send_replace(options);
     }
 
+    /// From now on, only the target that spells its name so will do.
+    pub(super) fn insist_on_spelling(&self) {
+        self.is_certain.send_replace(true);
+    }
+
+    /// Whether it has logged in to the target that has its name in lower case.
+    pub(super) fn is_respelled(&self) -> bool {
+        let state = self.state.borrow();
+        (state.spelling.as_ref()).is_some_and(|used| used.target != self.target.as_str())
+    }
+
+    /// Whether it has logged in under a name that this identity would not send.
+    pub(super) fn depends_on_other_name(&self, identity: &HostIdentity) -> bool {
+        let state = self.state.borrow();
+        (state.spelling.as_ref()).is_some_and(|used| !used.suits(identity))
+    }
+
     /// Has the list of LUNs read again soon.
     pub(super) fn relist(&self) {
         self.relist.notify_one();
@@ -158,6 +184,7 @@ struct Runner {
     changed: Arc<Notify>,
     options: watch::Receiver<SessionOptions>,
     relist: Arc<Notify>,
+    is_certain: watch::Receiver<bool>,
     identity: watch::Receiver<HostIdentity>,
     evictions: Evictions,
     link: Option<Arc<Link>>,
@@ -262,14 +289,21 @@ impl Runner {
     async fn log_in(&mut self) -> Result<LoggedIn, Failure> {
         let peer = self.remote.peer().await?;
         self.login.options = self.options.borrow_and_update().clone();
+        self.login.target.is_certain = *self.is_certain.borrow();
         self.identity.mark_unchanged();
         self.fence_elsewhere(&peer).await;
         let logged_in = self.login.run(&peer).await?;
         self.state.send_if_modified(|state| {
             state.logins += 1;
+            state.spelling = logged_in.spelling.clone();
             false
         });
         Ok(logged_in)
+    }
+
+    fn is_respelled(&self) -> bool {
+        let used = self.login.last_spelling.as_ref();
+        used.is_some_and(|used| used.target != self.login.target.as_str())
     }
 
     fn mark_login(&mut self, scope: Option<Scope>, is_direct: bool) -> LoginMark {
@@ -320,6 +354,7 @@ impl Runner {
             login: self.mark_login(logged_in.scope, false),
             luns: list_luns(&link).await?.map(Arc::new),
             portal: login.portal,
+            is_respelled: self.is_respelled(),
             link,
         };
         // Side by side, since the target may hold one LUN's commands for longer than another's.
@@ -344,6 +379,7 @@ impl Runner {
                 luns: luns.clone(),
                 portal: self.login.portal.clone(),
                 login,
+                is_respelled: self.is_respelled(),
             });
             if old.is_none() {
                 info!("path is up: {}", self.name);
@@ -366,9 +402,12 @@ impl Runner {
                 };
             }
             let next_listing = Instant::now() + LISTING_INTERVAL;
+            let is_respelled = self.is_respelled();
             let (relist, options) = (&self.relist, &mut self.options);
             let (current, identity) = (&self.login.options, &mut self.identity);
-            let has_name = !self.login.portal.transport.is_srp();
+            let (spelling, is_certain) = (&self.login.last_spelling, &mut self.is_certain);
+            let is_renamed =
+                |new: &HostIdentity| spelling.as_ref().is_some_and(|used| !used.suits(new));
             let needs_login = |new: &SessionOptions| {
                 SessionOptions {
                     chap: current.chap.clone(),
@@ -383,7 +422,10 @@ impl Runner {
                     Err(closed) => return closed.into(),
                 },
                 true = async { options.wait_for(needs_login).await.is_ok() } => Err("its settings have changed"),
-                Ok(()) = identity.changed(), if has_name => Err("the initiator name has changed"),
+                true = async { identity.wait_for(is_renamed).await.is_ok() } => Err("the initiator name has changed"),
+                true = async { is_certain.wait_for(|is| *is).await.is_ok() }, if is_respelled => {
+                    Err("there is a target with exactly this spelling, so the one in lower case was another")
+                }
                 () = async { sleep_until(next_listing).await; relist.notified().await } => Ok(false),
             };
             announced = match request {

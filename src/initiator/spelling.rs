@@ -28,6 +28,10 @@ pub struct Spelling {
 }
 
 impl Spelling {
+    pub fn suits(&self, identity: &HostIdentity) -> bool {
+        initiator_names(identity).contains(&self.initiator)
+    }
+
     pub fn digest(&self) -> [u8; 8] {
         let hash = Sha256::digest(format!("{} {}", self.initiator, self.target));
         std::array::from_fn(|index| hash[index])
@@ -57,7 +61,7 @@ fn with_lower_case(name: &str) -> Vec<String> {
 /// In order of preference.
 pub fn initiator_names(identity: &HostIdentity) -> Vec<String> {
     let mut names = with_lower_case(&identity.initiator_name);
-    if identity.prefers_lower_case {
+    if identity.prefers_lower_case() {
         names.reverse();
     }
     names
@@ -90,9 +94,11 @@ fn candidates(login: &Login) -> Vec<Spelling> {
     let mut targets = with_lower_case(login.target.as_str());
     if let Some(last) = &login.last_spelling {
         initiators.sort_by_key(|name| *name != last.initiator);
-        targets = vec![last.target.clone()];
-    } else if is_proven {
-        targets.truncate(1);
+    }
+    match &login.last_spelling {
+        Some(last) if !login.target.is_certain => targets = vec![last.target.clone()],
+        _ if is_proven => targets.truncate(1),
+        _ => {}
     }
     let with_each_initiator = |target: String| {
         (initiators.iter()).map(move |initiator| Spelling {
@@ -111,6 +117,13 @@ async fn first_accepted(
 ) -> Result<(usize, LoggedIn), Failure> {
     let mut refusals = Vec::new();
     for spelling in spellings {
+        // A target that has refused the host, or its secret, exists.
+        let shows_target = |refusal: &Failure| {
+            status_of(refusal).is_some_and(|status| !status.may_mean_unknown_name())
+        };
+        if spelling.target != spellings[0].target && refusals.iter().any(shows_target) {
+            break;
+        }
         match iscsi::log_in(login, peer, spelling).await {
             Ok(logged_in) => return Ok((refusals.len(), logged_in)),
             Err(refusal) if may_be_due_to_a_name(&refusal) => refusals.push(refusal),

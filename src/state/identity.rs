@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use tracing::warn;
 
 use super::{Record, StateDir, StateError};
-use crate::config::Initiator;
+use crate::config::{Initiator, Target};
 
 const IDENTITY: Record = Record {
     folder: "",
@@ -21,33 +21,36 @@ const IDENTITY_KEY: &str = "identity";
 struct Stored {
     #[serde(flatten)]
     identity: HostIdentity,
-    /// The configured name that an earlier release sent in lower case, or else empty. `None` in a
-    /// record which only such a release has written.
-    lowered_name: Option<String>,
+    /// See [`HostIdentity::lowered_names`]. `None` in a record which only an earlier release has written.
+    lowered_names: Option<Vec<String>>,
 }
 
 impl Stored {
-    fn complete(found: Option<Self>, state_dir: &Path, configured: &Initiator) -> Self {
+    fn complete(
+        found: Option<Self>,
+        state_dir: &Path,
+        configured: &Initiator,
+        targets: &[Target],
+    ) -> Self {
         let Some(mut stored) = found else {
             return Self {
                 identity: HostIdentity::derive(state_dir),
-                lowered_name: Some(String::new()),
+                lowered_names: Some(Vec::new()),
             };
         };
-        let name = configured.name.clone();
-        let lowered = name.filter(|name| *name != name.to_lowercase());
-        (stored.lowered_name).get_or_insert(lowered.unwrap_or_default());
+        let names = (configured.name.iter()).chain(targets.iter().map(|target| &target.spelling));
+        let lowered = names.filter(|name| **name != name.to_lowercase());
+        (stored.lowered_names).get_or_insert_with(|| lowered.cloned().collect());
         stored
     }
 
     fn overridden_by(self, configured: &Initiator) -> HostIdentity {
         let own = self.identity;
-        let name = configured.name.clone().unwrap_or(own.initiator_name);
         HostIdentity {
-            prefers_lower_case: self.lowered_name.as_ref() == Some(&name),
-            initiator_name: name,
+            initiator_name: configured.name.clone().unwrap_or(own.initiator_name),
             srp_port_id: configured.srp_port_id.unwrap_or(own.srp_port_id),
             isid_seed: own.isid_seed,
+            lowered_names: self.lowered_names.unwrap_or_default(),
         }
     }
 }
@@ -55,10 +58,14 @@ impl Stored {
 impl StateDir {
     /// The daemon's identity. The default is stored on first use, so that it outlives a change of
     /// host name or a move of the folder.
-    pub fn identity(&self, configured: &Initiator) -> Result<HostIdentity, StateError> {
+    pub fn identity(
+        &self,
+        configured: &Initiator,
+        targets: &[Target],
+    ) -> Result<HostIdentity, StateError> {
         let found: Option<Stored> = self.read(IDENTITY, IDENTITY_KEY)?;
-        let is_complete = (found.as_ref()).is_some_and(|stored| stored.lowered_name.is_some());
-        let stored = Stored::complete(found, &self.path, configured);
+        let is_complete = (found.as_ref()).is_some_and(|stored| stored.lowered_names.is_some());
+        let stored = Stored::complete(found, &self.path, configured, targets);
         if !is_complete {
             match self.write(IDENTITY, IDENTITY_KEY, &stored) {
                 // The next start derives the same, and tries again.
@@ -82,18 +89,22 @@ pub struct HostIdentity {
     pub srp_port_id: [u8; 16],
     /// The source of ISIDs that stay the same across restarts.
     pub isid_seed: u64,
-    /// An earlier release sent this name in lower case. To a target that compares bytes, that is who
-    /// holds this host's sessions and reservations.
+    /// The names with capitals that the config had at an upgrade from a release which sent them in lower
+    /// case. To a peer that compares bytes, sessions, reservations and disks belong to that form.
     #[serde(skip)]
-    pub prefers_lower_case: bool,
+    pub lowered_names: Vec<String>,
 }
 
 impl HostIdentity {
+    pub fn prefers_lower_case(&self) -> bool {
+        self.lowered_names.contains(&self.initiator_name)
+    }
+
     /// What [`StateDir::identity`] returns, or will on its first run. Takes no lock and creates
     /// nothing.
     pub fn peek(state_dir: &Path, configured: &Initiator) -> Result<Self, StateError> {
         let stored = IDENTITY.read(&IDENTITY.path(state_dir, IDENTITY_KEY))?;
-        Ok(Stored::complete(stored, state_dir, configured).overridden_by(configured))
+        Ok(Stored::complete(stored, state_dir, configured, &[]).overridden_by(configured))
     }
 
     /// A hash, since the machine ID is not meant to be seen on the network. The host name tells
@@ -117,7 +128,7 @@ impl HostIdentity {
             initiator_name: format!("iqn.2026-01.local.iserd:{}", hex::encode(&hash[..8])),
             srp_port_id: std::array::from_fn(|index| hash[8 + index]),
             isid_seed: u64::from_be_bytes(std::array::from_fn(|index| hash[24 + index])),
-            prefers_lower_case: false,
+            lowered_names: Vec::new(),
         }
     }
 }

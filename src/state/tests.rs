@@ -117,7 +117,7 @@ fn the_identity_is_known_beforehand_and_outlives_a_move() {
 
     let stored = StateDir::open(&first)
         .unwrap()
-        .identity(&Initiator::default());
+        .identity(&Initiator::default(), &[]);
     assert_eq!(stored.unwrap(), foretold);
     fs::rename(&first, &second).unwrap();
     assert_eq!(peek(&second), foretold);
@@ -139,9 +139,9 @@ fn version_1_of_the_identity_is_read_and_the_config_overrides_it() {
             initiator_name: name.into(),
             srp_port_id: [7; 16],
             isid_seed: u64::MAX,
-            prefers_lower_case: false,
+            lowered_names: Vec::new(),
         };
-        assert_eq!(state.identity(&configured).unwrap(), expected);
+        assert_eq!(state.identity(&configured, &[]).unwrap(), expected);
     }
 }
 
@@ -153,8 +153,8 @@ fn only_the_name_that_an_earlier_release_had_stays_in_lower_case() {
             ..Initiator::default()
         };
         let foretold = HostIdentity::peek(state.path(), &configured).unwrap();
-        assert_eq!(state.identity(&configured).unwrap(), foretold);
-        foretold.prefers_lower_case
+        assert_eq!(state.identity(&configured, &[]).unwrap(), foretold);
+        foretold.prefers_lower_case()
     };
     let (_parent, state) = open();
     assert!(!prefers_lower_case(&state, "iqn.a:Host"));

@@ -164,7 +164,7 @@ impl World {
                 initiator_name: format!("iqn.2026-01.com.example:host{number}"),
                 srp_port_id: [number; 16],
                 isid_seed: number.into(),
-                prefers_lower_case: false,
+                lowered_names: Vec::new(),
             },
         );
         let service = initiator::Service::new(

@@ -42,10 +42,15 @@ def silent(host):
     return SimpleNamespace(address=host.address, port=listener.getsockname()[1], listener=listener)
 
 
-def another_server(host):
+def another_server(host, discovery_chap=None):
     tgt = Tgt(host)
+    tgt.discovery_chap = discovery_chap
     tgt.add(f"{TARGET}.other", size=MiB)
     return tgt.start()
+
+
+def guarded_server(host):
+    return another_server(host, FOR_DISCOVERY)
 
 
 def printed_config(host, portal, *flags, check=True):
@@ -60,7 +65,7 @@ def targets_of(daemon):
     return daemon.status()["discovery"][0]["targets"]
 
 
-@pytest.mark.parametrize("private", [nobody, silent, another_server])
+@pytest.mark.parametrize("private", [nobody, silent, another_server, guarded_server])
 def test_a_target_behind_a_nat_is_used_at_the_portal_that_was_asked(host, tgt, private):
     forward = lister(host, tgt.start(), {TARGET: [private(host)]})
     daemon = Daemon(host, table("[[discover]]", portal=tgt.portal(forward)))
@@ -70,16 +75,11 @@ def test_a_target_behind_a_nat_is_used_at_the_portal_that_was_asked(host, tgt, p
     assert daemon.paths() == {NAME: [tgt.url(via=forward)]} and daemon.is_healthy()
 
 
-def test_a_listed_portal_that_comes_up_late_takes_over(host, tgt):
-    late = Proxy(host, tgt.start())
-    late.down()
-    asked = lister(host, tgt, {TARGET: [late]})
-    daemon = Daemon(host, table("[[discover]]", portal=tgt.portal(asked)))
-    handle = daemon.connect(NAME)
-    handle.pwrite(pattern(512), 0)
-    late.up()
-    wait_until(lambda: daemon.paths() == {NAME: [tgt.url(via=late)]}, "the listed portal", timeout=90)
-    assert handle.pread(512, 0) == pattern(512)
+def test_a_listed_portal_that_refuses_discovery_is_used_if_it_has_the_target(host, tgt):
+    tgt.discovery_chap = FOR_DISCOVERY
+    asked = lister(host, another_server(host), {TARGET: [tgt.start()]})
+    done = printed_config(host, tgt.portal(asked))
+    assert exports_of(done)[NAME]["paths"] == [tgt.url()] and not done.lines("behind a NAT")
 
 
 def test_a_portal_that_serves_only_discovery_is_no_fallback(host, tgt):
@@ -118,7 +118,7 @@ def array(host):
     tgt.share(tgt.disk, PORT_B, lun=2)
     tgt.ports = [Proxy(host, tgt), Proxy(host, tgt)]
     tgt.listing = {PORT_A: tgt.ports[:1], PORT_B: tgt.ports[1:]}
-    tgt.asked = tgt.portal(lister(host, tgt, tgt.listing))
+    tgt.asked = tgt.portal(lister(host, another_server(host), tgt.listing))
     tgt.urls = [tgt.url(PORT_A, 1, tgt.ports[0]), tgt.url(PORT_B, 2, tgt.ports[1])]
     return tgt
 
@@ -177,6 +177,48 @@ def test_an_identity_that_cannot_be_trusted_joins_no_targets(host, array, doubt)
     assert done.lines(why) and daemon.lines(f"WARN.*{why}")
 
 
+def test_two_luns_of_one_target_are_two_disks_whatever_their_identity(host):
+    tgt = Tgt(host)
+    for lun in (1, 2):
+        tgt.add(lun=lun, size=MiB).path.write_bytes(pattern(512, lun))
+    tgt.start()
+    for lun in (1, 2):
+        tgt.admin("-m", "logicalunit", "-o", "update", "-t", 1, "-l", lun, "-P", "scsi_id=nas,scsi_sn=nas")
+    done = printed_config(host, tgt.portal())
+    daemon = Daemon(host, table("[[discover]]", portal=tgt.portal()))
+    assert [daemon.connect(name).pread(512, 0) for name in exports_of(done)] == [
+        pattern(512, 1),
+        pattern(512, 2),
+    ]
+    assert done.lines("two LUN numbers") and daemon.lines("WARN.*two LUN numbers")
+
+
+def test_a_write_protected_lun_is_not_joined_with_a_writable_one(host, array):
+    array.start().admin("-m", "logicalunit", "-o", "update", "-t", 1, "-l", 1, "-P", "readonly=1")
+    daemon = Daemon(host, table("[[discover]]", portal=array.asked))
+    names = exports_of(printed_config(host, array.asked))
+    assert [daemon.connect(name).is_read_only() for name in names] == [True, False]
+
+
+def test_a_second_session_to_a_target_delays_no_other_export_after_a_crash(host):
+    tgt = Tgt(host)
+    for lun in (1, 2):
+        tgt.add(lun=lun, size=MiB)
+    tgt.start()
+    sections = [
+        export("first", tgt.url()),
+        export("second", tgt.url(lun=2), command_timeout="20s", quarantine="1s"),
+    ]
+    daemon = Daemon(host, *sections)
+    for name in ("first", "second"):
+        daemon.connect(name).pwrite(pattern(512), 0)
+    daemon.kill()
+    daemon.start()
+    daemon.wait_log("export first: the lost session .* is fenced")
+    daemon.connect("second").pwrite(pattern(512), 0)
+    assert not daemon.lines("export second: the lost session .* is fenced")
+
+
 def test_a_device_is_attached_under_any_name_of_its_export(host, guest):
     tgt = Tgt(host, address=guest.host_address)
     disk = tgt.add(PORT_A, size=MiB)
@@ -213,10 +255,11 @@ def discovery_flags(host, chap):
         (None, ONE_WAY, ONE_WAY, None),
         (None, MUTUAL, MUTUAL, None),
         (ONE_WAY, None, ONE_WAY, None),
+        (ONE_WAY, MUTUAL, MUTUAL, None),
         (FOR_DISCOVERY, None, None, FOR_DISCOVERY),
         (FOR_DISCOVERY, MUTUAL, MUTUAL, FOR_DISCOVERY),
     ],
-    ids=["sessions", "mutual sessions", "discovery", "mutual discovery", "two secrets"],
+    ids=["sessions", "mutual sessions", "discovery", "one-way discovery", "mutual discovery", "two secrets"],
 )
 def test_discovery_and_sessions_differ_in_chap(host, discovery, sessions, given, given_for_discovery):
     tgt = Tgt(host)
@@ -294,7 +337,7 @@ def test_discover_finds_the_digests_that_a_target_insists_on(host, digests):
     keys = [f"{kind}Digest" for kind in digests]
     tgt.add(size=MiB, parameters=dict.fromkeys(keys, "CRC32C"))
     guard = DigestGuard(host, tgt.start(), keys)
-    done = printed_config(host, tgt.portal(lister(host, tgt, {TARGET: [guard]})))
+    done = printed_config(host, tgt.portal(lister(host, another_server(host), {TARGET: [guard]})))
     assert {key for key in exports_of(done)[NAME] if "digest" in key} == {
         f"{kind.lower()}_digest" for kind in digests
     }

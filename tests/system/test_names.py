@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 from harness import INITIATOR, MiB, pattern, wait_until
-from harness.daemon import ONE_WAY, Daemon, discover, export, iserd, table
+from harness.daemon import ONE_WAY, Chap, Daemon, discover, export, iserd, table
 from harness.proxy import IscsiProxy, Pdu
 from harness.raw import Raw
 from harness.served import Served
@@ -142,7 +142,7 @@ def test_a_target_that_is_away_is_not_replaced_by_its_name_in_lower_case(host):
     del tgt.targets[UPPER]
     tgt.restart()
     daemon.start()
-    both = Daemon(host, export("data", tgt.url(UPPER)), export("other", tgt.url(LOWER)))
+    both = Daemon(host, export("data", tgt.url(UPPER)), export("other", tgt.url(LOWER, lun=2)))
     for each in (daemon, both):
         each.wait_log("path is down.*Store.*not found")
         assert not each.is_up("data")
@@ -150,6 +150,39 @@ def test_a_target_that_is_away_is_not_replaced_by_its_name_in_lower_case(host):
     misspelled = Daemon(host, export("data", tgt.url(UPPER)))
     assert opens(misspelled, "data") == OF_LOWER
     assert misspelled.lines(f"WARN.*but {LOWER} was")
+
+
+def test_a_target_that_refuses_the_host_is_not_replaced_by_its_name_in_lower_case(host):
+    tgt = tgt_with(host, LOWER)
+    tgt.add(UPPER, size=MiB, chap=Chap("another-user", "another-secret-5"))
+    tgt.restart()
+    daemon = Daemon(host, export("data", tgt.url(UPPER), chap=ONE_WAY))
+    daemon.wait_log("path is down.*authentication failed")
+    assert not daemon.is_up("data")
+
+
+def test_discovery_ends_a_login_to_the_wrong_spelling(host):
+    tgt = tgt_with(host, UPPER, LOWER)
+    tgt.admit_only(HOST)
+    daemon = Daemon(host, export("data", tgt.url(UPPER)))
+    daemon.wait_up("data")
+    tgt.admin("-m", "target", "-o", "bind", "-t", 1, "-I", "ALL")
+    daemon.reload(export("data", tgt.url(UPPER)), table("[[discover]]", portal=tgt.portal()))
+    assert (opens(daemon, f"{UPPER}/1"), opens(daemon, f"{LOWER}/1")) == (OF_UPPER, OF_LOWER)
+    daemon.wait_log("export data.*another disk")
+
+
+def test_names_can_be_corrected_under_a_client(host):
+    tgt = tgt_with(host, LOWER)
+    tgt.admit_only(HOST.lower())
+    proxy = IscsiProxy(host, tgt)
+    daemon = Daemon(host, export("data", tgt.url(UPPER, via=proxy)), initiator={"name": HOST})
+    handle, logins = daemon.connect("data"), proxy.logins()
+    daemon.initiator["name"] = HOST.lower()
+    daemon.reload(export("data", tgt.url(LOWER, via=proxy)))
+    assert handle.pread(512, 0) == OF_LOWER and proxy.logins() == logins
+    (target,) = json.loads(daemon.command("discover", f"{tgt.portal()}/{UPPER}", "--json").out)["targets"]
+    assert target["luns"][0]["paths"] == [tgt.url(LOWER)]
 
 
 def test_a_reload_changes_the_name_until_an_export_has_come_up(host):

@@ -67,6 +67,7 @@ def test_a_target_keeps_its_data_identities_and_reservation(host, old, ending):
     assert daemon.status()["healthy"]
     holder, fenced = Raw(host, target).login(luns=disks), Raw(host, target, OTHER).login()
     assert identities(holder) == before
+    assert list(Raw(host, target).login(None, luns=()).send_targets()[0]) == [STORE.lower()]
     for lun in disks:
         assert holder.run(read10(0, blocks[lun]), len(DATA), lun).data == DATA
     assert scsi.registered_keys(fenced) == [0xA1] and fenced.write(0, DATA).status == scsi.CONFLICT

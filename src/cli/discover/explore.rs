@@ -8,7 +8,9 @@ use tokio::time::timeout;
 
 use super::{Lun, Target, warn};
 use crate::config::{Chap, LunAddress, Portal, SessionOptions, TargetName, Transport};
-use crate::initiator::discovery::{Discoverer, Found, FoundTarget, survey, targets_at_once};
+use crate::initiator::discovery::{
+    Discoverer, Found, FoundTarget, Survey, survey, targets_at_once,
+};
 use crate::initiator::{Caller, Disk, Failure, Login};
 use crate::proto::login::{LoginError, Status};
 
@@ -23,7 +25,7 @@ pub async fn targets_at(
     options: &SessionOptions,
     own_chap: Option<&Chap>,
 ) -> Result<Found, String> {
-    let ask = async |chap| {
+    let ask = async |chap: Option<&Chap>| {
         Discoverer::new(caller.clone(), portal, options, chap)
             .find_targets()
             .await
@@ -47,25 +49,31 @@ pub async fn targets_at(
     else {
         return Err(failure.message);
     };
-    let found = ask(None).await.map_err(|_| {
-        format!("{failure}; if discovery has a secret of its own, give that with --discovery-user")
-    })?;
-    if failure.login != Some(LoginError::MutualChapSkipped) {
-        warn(format_args!(
-            "{portal} refuses this secret for discovery, so the list has only what it shows without one"
-        ));
-    } else if chap.target.is_some() {
+    let one_way = Chap {
+        target: None,
+        ..chap.clone()
+    };
+    if chap.target.is_some()
+        && let Ok(found) = ask(Some(&one_way)).await
+    {
         warn(format_args!(
             "{portal} does not authenticate discovery, so its list is unproven"
         ));
+        return Ok(found);
     }
+    let found = ask(None).await.map_err(|_| {
+        format!("{failure}; if discovery has a secret of its own, give that with --discovery-user")
+    })?;
+    warn(format_args!(
+        "{portal} refuses this secret for discovery, so the list has only what it shows without one"
+    ));
     Ok(found)
 }
 
 struct Surveyed<'a> {
     portal: &'a Portal,
     options: SessionOptions,
-    disks: Vec<(u16, Result<Disk, Failure>)>,
+    found: Survey,
 }
 
 /// The settings that may get past this refusal. The proof of mutual CHAP is never given up.
@@ -120,11 +128,11 @@ async fn survey_at<'a>(
             0,
         );
         let failure = match survey(&login).await {
-            Ok(disks) => {
+            Ok(found) => {
                 return Ok(Surveyed {
                     portal,
                     options,
-                    disks,
+                    found,
                 });
             }
             Err(failure) => failure,
@@ -240,10 +248,15 @@ async fn describe(
         ));
     }
     target.options = surveyed.options;
-    for (lun, disk) in surveyed.disks {
+    let Survey { name, disks } = surveyed.found;
+    if name != found.name {
+        warnings.push(format!("{} was not found, but {name} was", found.name));
+        target.name = name.to_string();
+    }
+    for (lun, disk) in disks {
         let address = LunAddress {
             portal: surveyed.portal.clone(),
-            target: found.name.clone(),
+            target: name.clone(),
             lun,
         };
         match disk {

@@ -8,7 +8,7 @@ use toml::Value;
 
 use super::{Listing, Lun, Target, warn};
 use crate::cli::tool::LoginFlags;
-use crate::initiator::pick_evenly;
+use crate::initiator::discovery::likeness::{self, Shape, pick_evenly};
 use crate::text::format_size;
 
 pub fn table(out: &mut impl Write, listing: &Listing) -> io::Result<()> {
@@ -56,32 +56,45 @@ fn chap_table(flags: &LoginFlags) -> io::Result<toml::Table> {
     Ok(table)
 }
 
+fn shape(lun: &Lun) -> Shape {
+    Shape {
+        size: lun.size,
+        block_size: lun.block_size,
+        write_protected: lun.read_only,
+    }
+}
+
 /// The LUNs that are one disk, and that one export can log in to with its settings.
 fn disks(listing: &Listing) -> Vec<Vec<(&Target, &Lun)>> {
+    let luns = (listing.targets.iter())
+        .flat_map(|target| target.luns.iter().map(move |lun| (target, lun)));
+    let repeated = likeness::repeated(
+        (luns.clone())
+            .filter_map(|(target, lun)| Some((&*target.name, lun.lun, lun.identity.as_deref()?))),
+    );
     let mut disks: Vec<Vec<(&Target, &Lun)>> = Vec::new();
     let mut by_identity = BTreeMap::new();
-    for target in &listing.targets {
-        for lun in &target.luns {
-            let identity = lun.identity.as_ref().filter(|_| lun.is_unique);
-            let index =
-                identity.map(|identity| *by_identity.entry(identity).or_insert(disks.len()));
-            if let Some(disk) = index.and_then(|index| disks.get_mut(index)) {
-                let (first_target, first) = disk[0];
-                let why = if (first.size, first.block_size) != (lun.size, lun.block_size) {
-                    "another size, so they are two disks; give each an identity of its own"
-                } else if first_target.options != target.options {
-                    "needs other CHAP or digest settings; use only one of the two exports"
-                } else {
-                    disk.push((target, lun));
-                    continue;
-                };
-                warn(format_args!(
-                    "{}/{} has the identity of {}/{}, but {why}",
-                    target.name, lun.lun, first_target.name, first.lun
+    for (target, lun) in luns {
+        if let Some(identity) = lun.identity.as_ref().filter(|_| lun.is_unique)
+            && let index = *by_identity.entry(identity).or_insert(disks.len())
+            && let Some(disk) = disks.get_mut(index)
+        {
+            let (first_target, first) = disk[0];
+            let obstacle = (shape(first).conflict(shape(lun)))
+                .or(repeated.contains(identity).then_some(likeness::REPEATED))
+                .or((first_target.options != target.options).then_some(
+                    "they need different CHAP or digest settings; use only one of the two exports",
                 ));
-            }
-            disks.push(vec![(target, lun)]);
+            let Some(why) = obstacle else {
+                disk.push((target, lun));
+                continue;
+            };
+            warn(format_args!(
+                "kept {}/{} apart from {}/{}, which has the same identity: {why}",
+                target.name, lun.lun, first_target.name, first.lun
+            ));
         }
+        disks.push(vec![(target, lun)]);
     }
     disks
 }

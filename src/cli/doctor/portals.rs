@@ -98,7 +98,7 @@ async fn survey_all(caller: &Arc<Caller>, sessions: &[Session]) -> Vec<Survey> {
             options,
         } = session.clone();
         let login = Login::new(caller.clone(), portal, target, options, copy);
-        (index, survey(&login).await)
+        (index, survey(&login).await.map(|found| found.disks))
     };
     let transports = sessions.iter().map(|session| session.portal.transport);
     let at_once = transports.map(targets_at_once).min().unwrap_or(1);

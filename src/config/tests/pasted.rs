@@ -22,6 +22,7 @@ fn a_portal_is_taken_as_it_was_printed() {
         ("iscsi://192.0.2.1,3260", "iscsi://192.0.2.1:3260"),
         ("iscsi://192.0.2.1,3261,1", "iscsi://192.0.2.1:3261"),
         ("iscsi://[192.0.2.1]:3261", "iscsi://192.0.2.1:3261"),
+        ("iscsi://h:3260 iqn.a:B/1", "iscsi://h:3260 iqn.a:B"),
         ("iscsi://h:3260,1 iqn.a:B", "iscsi://h:3260 iqn.a:B"),
         ("iscsi://h:3260,1/iqn.a:B/0", "iscsi://h:3260 iqn.a:B"),
         (
@@ -51,11 +52,12 @@ fn otherwise_the_error_says_what_to_write() {
     for (text, words) in [
         ("iscsi://fe80::1%lo", "write [fe80::1%lo], "),
         ("iscsi://fe80::1", "write [fe80::1%INTERFACE], "),
-        ("iscsi://fe80::1%lo:3260", "write [fe80::1%lo], "),
+        ("iscsi://fe80::1%lo:3260", "write [fe80::1%lo]:3260"),
         (
-            "iscsi://2001:db8:1:2:3:4:5:6:3260",
-            "write [2001:db8:1:2:3:4:5:6], ",
+            "iscsi://2001:db8::1:3260",
+            "[2001:db8::1]:3260 if it ends in a port, or else [2001:db8::1:3260]",
         ),
+        ("iscsi://[fe80::1]%lo", "inside the brackets"),
         ("iscsi://2001:db8::1,3260,1", "needs brackets"),
         (
             "iscsi://192.0.2.1/24",

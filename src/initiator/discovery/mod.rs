@@ -1,5 +1,6 @@
 //! Which targets a portal has, where each is reached, and which of its LUNs are disks.
 
+pub mod likeness;
 mod reach;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use self::reach::Routes;
 use super::probe::{Disk, Prober, disks_among, list_luns};
 use super::spelling::{initiator_names, may_be_due_to_a_name};
+use super::transport::LoggedIn;
 use super::{Caller, Failure, Login, iscsi};
 use crate::config::{Chap, MAX_PATHS, Portal, SessionOptions, TargetName, Transport};
 use crate::engine::Peer;
@@ -35,7 +37,7 @@ pub struct Found {
     pub misnamed: Vec<String>,
     /// The targets that were reached at none of their listed portals, and so are used at the asked one.
     pub forwarded: Vec<TargetName>,
-    /// Some target was not reached at its listed portals, which may yet come up.
+    /// Some target was reached neither as listed nor at the asked portal, so ask again soon.
     pub is_provisional: bool,
 }
 
@@ -121,7 +123,7 @@ impl Discoverer {
         for name in initiator_names(&identity) {
             match &outcome {
                 Some(Ok((listing, _)))
-                    if !listing.targets.is_empty() && !identity.prefers_lower_case =>
+                    if !listing.targets.is_empty() && !identity.prefers_lower_case() =>
                 {
                     break;
                 }
@@ -132,7 +134,7 @@ impl Discoverer {
                 iscsi::send_targets(caller, portal, &name, options, chap.as_ref(), isid).await;
             match (&mut outcome, answer) {
                 (Some(Ok((listing, _))), Ok((more, _))) => listing.targets.extend(more.targets),
-                (Some(_), Err(refusal)) if may_be_due_to_a_name(&refusal) => {}
+                (Some(_), Err(_)) => {}
                 (_, answer) => outcome = Some(answer),
             }
         }
@@ -196,14 +198,24 @@ fn read_listing(listing: Listing, asked: &Portal, reached: SocketAddr) -> Found 
     found
 }
 
+pub struct Survey {
+    /// The target's name in the spelling that it answered to.
+    pub name: TargetName,
+    pub disks: Vec<(u16, Result<Disk, Failure>)>,
+}
+
 /// Logs in, looks at every disk, and logs out.
-pub async fn survey(login: &Login) -> Result<Vec<(u16, Result<Disk, Failure>)>, Failure> {
+pub async fn survey(login: &Login) -> Result<Survey, Failure> {
     let peer = Peer::create(login.caller.engine.place(), 1).await?;
-    let link = login.run(&peer).await?.link;
+    let LoggedIn { link, spelling, .. } = login.run(&peer).await?;
+    let name = match spelling.is_some_and(|used| used.target != login.target.as_str()) {
+        true => login.target.in_lower_case(),
+        false => login.target.clone(),
+    };
     let mut disks = Vec::new();
     for (number, lun) in disks_among(&link, list_luns(&link).await?.as_ref()).await? {
         disks.push((number, Prober::new(&link, lun).disk().await));
     }
     super::session::log_out(&link).await;
-    Ok(disks)
+    Ok(Survey { name, disks })
 }

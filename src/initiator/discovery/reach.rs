@@ -21,10 +21,12 @@ const TRIAL_PATIENCE: Duration = Duration::from_secs(10);
 /// No session that carries I/O has this ID, so a trial evicts none.
 const TRIAL_COPY: u16 = u16::MAX;
 
-/// What earlier rounds have shown of targets that are not listed at the asked portal.
+/// What earlier rounds have shown of targets that are not listed at the asked portal. A choice stands for
+/// as long as the listing does. Listed portals that fall silent are an outage, and a private address that
+/// begins to answer may be another server's.
 #[derive(Default)]
 pub struct Routes {
-    /// Reached as listed. If they fall silent later, that is an outage and not a NAT.
+    /// Reached as listed.
     direct: HashSet<FoundTarget>,
     /// Reached at the asked portal.
     forwarded: HashSet<FoundTarget>,
@@ -44,8 +46,8 @@ impl Discoverer {
                 let names: HashSet<_> = listing.targets.iter().map(|entry| &*entry.name).collect();
                 targets.retain(|target| names.contains(target.name.as_str()));
             }
-            // It speaks iSCSI, and may offer discovery at the asked portal alone.
-            Err(failure) if failure.login.is_some() => {}
+            // It may offer discovery at the asked portal alone.
+            Err(failure) if failure.login.is_some() && self.serves(portal, targets[0]).await => {}
             Err(_) => targets.clear(),
         }
         targets
@@ -73,27 +75,33 @@ impl Discoverer {
         reached
     }
 
-    async fn log_in_and_out(&self, target: &FoundTarget) -> Result<(), Failure> {
-        let (caller, portal) = (self.caller.clone(), self.portal.clone());
-        let peer = Peer::create(caller.engine.place(), 1).await?;
+    async fn log_in_and_out(&self, portal: &Portal, target: &FoundTarget) -> Result<(), Failure> {
+        let peer = Peer::create(self.caller.engine.place(), 1).await?;
         let (name, options) = (target.name.clone(), self.options.clone());
-        let login = Login::new(caller, portal, name, options, TRIAL_COPY);
+        let login = Login::new(
+            self.caller.clone(),
+            portal.clone(),
+            name,
+            options,
+            TRIAL_COPY,
+        );
         log_out(&login.run(&peer).await?.link).await;
         Ok(())
     }
 
-    /// The target, if the asked portal has it. Some serve discovery and nothing else.
-    async fn if_served_here(&self, target: &FoundTarget) -> Option<FoundTarget> {
-        let is_here = match self
-            .log_in_and_out(target)
-            .await
-            .map_err(|failure| failure.login)
-        {
+    /// Whether the portal has the target, even if it refuses this host's settings.
+    async fn serves(&self, portal: &Portal, target: &FoundTarget) -> bool {
+        let trial = self.log_in_and_out(portal, target).await;
+        match trial.map_err(|failure| failure.login) {
             Ok(()) => true,
             Err(Some(LoginError::Refused(status))) => !status.may_mean_unknown_name(),
             Err(refusal) => refusal.is_some_and(|refusal| !refusal.is_transient()),
-        };
-        is_here.then(|| target.clone())
+        }
+    }
+
+    /// Some portals serve discovery and nothing else.
+    async fn if_served_here(&self, target: &FoundTarget) -> Option<FoundTarget> {
+        (self.serves(&self.portal, target).await).then(|| target.clone())
     }
 
     async fn try_asked(&self, targets: &[&FoundTarget]) -> Vec<FoundTarget> {
@@ -115,19 +123,16 @@ impl Discoverer {
         let mut open = Vec::from_iter(&found.targets);
         open.retain(|target| !target.portals.contains(&self.portal));
         let current: HashSet<_> = open.iter().copied().collect();
-        self.routes.direct.retain(|each| current.contains(each));
-        open.retain(|target| !self.routes.direct.contains(target));
+        let Routes { direct, forwarded } = &mut self.routes;
+        direct.retain(|each| current.contains(each));
+        forwarded.retain(|each| current.contains(each));
+        open.retain(|target| !direct.contains(target) && !forwarded.contains(target));
+
         let direct = self.try_listed(&open).await;
         open.retain(|target| !direct.contains(target));
         self.routes.direct.extend(direct);
-        found.is_provisional = !open.is_empty();
-
-        let unreached: HashSet<_> = open.iter().copied().collect();
-        self.routes
-            .forwarded
-            .retain(|each| unreached.contains(each));
-        open.retain(|target| !self.routes.forwarded.contains(target));
         let forwarded = self.try_asked(&open).await;
+        found.is_provisional = forwarded.len() < open.len();
         self.routes.forwarded.extend(forwarded);
         for target in &mut found.targets {
             if self.routes.forwarded.contains(target) {

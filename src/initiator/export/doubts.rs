@@ -142,8 +142,10 @@ impl Owner {
     /// What the ledger must say before the path may be a route, unless it says that already.
     fn due_record(&self, path: &Path) -> Option<PathRecord> {
         let (adopted, seen) = (self.adopted.as_ref()?, path.sighting()?);
+        // Which export has a second session's ID depends on the order of reloads.
+        let scope = seen.up.login.scope.filter(|_| path.session.is_first);
         let port = Some(TargetPort {
-            scope: seen.up.login.scope.map(|scope| scope.to_string()),
+            scope: scope.map(|scope| scope.to_string()),
             relative_port: seen.disk.nameplate.relative_port,
         });
         let is_due = !self.config.options.read_only

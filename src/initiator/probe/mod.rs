@@ -12,6 +12,7 @@ use tokio::time::sleep;
 pub use self::luns::{disks_among, find_lun, list_luns};
 pub use self::readiness::{Inactive, Look};
 use super::Failure;
+use super::discovery::likeness::Shape;
 use crate::config::LunAddress;
 use crate::engine::{self, Link};
 use crate::proto::Violation;
@@ -242,6 +243,10 @@ impl<'a> Prober<'a> {
 
     pub async fn capacity(&mut self) -> Result<Capacity, Failure> {
         Ok(self.read_capacity().await?)
+    }
+
+    pub async fn shape(&mut self) -> Result<Shape, Failure> {
+        Ok(Shape::of(&self.read_capacity().await?, &self.mode().await?))
     }
 
     async fn mode(&mut self) -> Result<Mode, Miss> {

@@ -10,6 +10,7 @@ use super::joining::{self, Absence, AbsentKey, FoundLun, Wanted};
 use super::{Place, Roster, Task, place};
 use crate::config::{self, Discover, LunAddress, MAX_PATHS, Portal, SessionOptions, TargetName};
 use crate::initiator::discovery::FoundTarget;
+use crate::initiator::discovery::likeness::Shape;
 use crate::initiator::export::HEAD_START;
 use crate::initiator::naming::{self, Disk, Holder, Knowledge, Shown};
 use crate::initiator::scout::{self, Luns};
@@ -193,13 +194,13 @@ impl Roster {
         Some(view.device.as_ref()?.identity.clone())
     }
 
-    /// A disk can have been resized since its LUN was first seen.
-    fn size_of(&self, key: &str, target: &Listed, lun: u16, disk: &Disk) -> Option<u64> {
-        let served = self
-            .export_with(key)
-            .and_then(|export| Some(export.view.borrow().device.as_ref()?.size));
-        let seen = |portal: &&Portal| self.luns_at(portal, &target.name)?.get(&lun)?.size;
-        served.or_else(|| disk.portals.iter().find_map(seen))
+    fn shape_of(&self, key: &str, target: &Listed, lun: u16, disk: &Disk) -> Option<Shape> {
+        let seen = |portal: &&Portal| self.luns_at(portal, &target.name)?.get(&lun)?.shape;
+        let seen = disk.portals.iter().find_map(seen)?;
+        // The disk can have been resized since.
+        let served = |export: &Export| Some(export.view.borrow().device.as_ref()?.size);
+        let size = self.export_with(key).and_then(served).unwrap_or(seen.size);
+        Some(Shape { size, ..seen })
     }
 
     fn luns_at(&self, portal: &Portal, target: &TargetName) -> Option<&Luns> {
@@ -289,7 +290,7 @@ impl Roster {
                         .identity
                         .as_ref()
                         .is_some_and(|own| disk.identity.as_ref() == Ok(own)),
-                size: self.size_of(&name, target, lun, disk),
+                shape: self.shape_of(&name, target, lun, disk),
                 config,
             });
         }

@@ -7,7 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::config::{self, ExportOptions, MAX_PATHS};
+use crate::config::{self, ExportOptions};
+use crate::initiator::discovery::likeness::{self, Shape, pick_evenly};
 
 /// One LUN of one target.
 pub struct FoundLun {
@@ -15,7 +16,7 @@ pub struct FoundLun {
     pub config: config::Export,
     /// No other disk has the identity in `config`.
     pub is_unique: bool,
-    pub size: Option<u64>,
+    pub shape: Option<Shape>,
 }
 
 /// An export that there should be.
@@ -79,17 +80,13 @@ fn obstacle(first: &FoundLun, other: &FoundLun) -> Option<&'static str> {
         session: first.config.options.session.clone(),
         ..other.config.options.clone()
     };
-    if first
-        .size
-        .zip(other.size)
-        .is_some_and(|(one, another)| one != another)
-    {
-        Some("their sizes differ, so they are two disks; give each an identity of its own")
-    } else if same_session != first.config.options {
-        Some("their [[discover]] sections have different options; use only one of the two exports")
-    } else {
-        None
-    }
+    let conflict = first
+        .shape
+        .zip(other.shape)
+        .and_then(|(one, another)| one.conflict(another));
+    conflict.or((same_session != first.config.options).then_some(
+        "their [[discover]] sections have different options; use only one of the two exports",
+    ))
 }
 
 fn group(
@@ -99,7 +96,18 @@ fn group(
 ) -> Vec<Vec<FoundLun>> {
     let mut disks: Vec<Vec<FoundLun>> = Vec::new();
     let mut by_identity = BTreeMap::<String, Vec<usize>>::new();
+    let repeated = likeness::repeated(luns.iter().filter(|lun| lun.is_unique).filter_map(|lun| {
+        let (path, identity) = lun.config.paths.first().zip(lun.config.identity.as_ref())?;
+        Some((path.target.as_str(), path.lun, identity.as_str()))
+    }));
+    for identity in &repeated {
+        let why = likeness::REPEATED;
+        warnings.insert(format!(
+            "discovery keeps the LUNs with the identity {identity} apart: {why}"
+        ));
+    }
     for mut lun in luns {
+        lun.is_unique &= (lun.config.identity.as_ref()).is_some_and(|own| !repeated.contains(own));
         lun.is_unique &= !is_configured(&lun.config.name);
         let Some(identity) = lun.config.identity.clone().filter(|_| lun.is_unique) else {
             disks.push(vec![lun]);
@@ -125,14 +133,6 @@ fn group(
         disks.push(vec![lun]);
     }
     disks
-}
-
-/// An array names its ports controller by controller, so an even pick has some of each.
-pub fn pick_evenly<T: Clone>(paths: &[T]) -> Vec<T> {
-    let room = paths.len().min(MAX_PATHS);
-    (0..room)
-        .map(|index| paths[index * paths.len() / room].clone())
-        .collect()
 }
 
 /// The spellings of each name, by its lower case.
@@ -240,7 +240,11 @@ mod tests {
                 options: ExportOptions::default(),
             },
             is_unique: !identity.is_empty(),
-            size: Some(1),
+            shape: Some(Shape {
+                size: 512,
+                block_size: 512,
+                write_protected: false,
+            }),
         }
     }
 
@@ -289,12 +293,18 @@ mod tests {
             lun("c/1", "x"),
             lun("configured/1", "x"),
         ];
-        luns[1].size = Some(2);
+        luns[1].shape.as_mut().unwrap().size = 1024;
         luns[2].config.options.read_only = true;
         assert_eq!(
             exports(luns, &[], &[]),
             ["a/1 1", "b/1 1", "c/1 1", "configured/1 1"]
         );
+    }
+
+    #[test]
+    fn an_identity_that_one_target_repeats_joins_nothing() {
+        let luns = vec![lun("a/1", "x"), lun("a/2", "x"), lun("b/1", "x")];
+        assert_eq!(exports(luns, &[], &[]), ["a/1 1", "a/2 1", "b/1 1"]);
     }
 
     #[test]
@@ -316,14 +326,5 @@ mod tests {
         assert_eq!(exports(capitals(), &same_disk, &[]), ["store/1 Store/1 1"]);
         let both = vec![lun("Store/1", "x"), lun("store/1", "y")];
         assert_eq!(exports(both, &[], &[]), ["Store/1 1", "store/1 1"]);
-    }
-
-    #[test]
-    fn too_many_paths_are_thinned_evenly() {
-        assert_eq!(pick_evenly(&[1, 2, 3]), [1, 2, 3]);
-        assert_eq!(
-            pick_evenly(&Vec::from_iter(0..16)),
-            [0, 2, 4, 6, 8, 10, 12, 14]
-        );
     }
 }

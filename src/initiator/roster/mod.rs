@@ -13,7 +13,6 @@ use tokio::task::{AbortHandle, JoinHandle};
 
 use self::discovered::{MAX_DISCOVERED, Scouted};
 use self::joining::Wanted;
-pub use self::joining::pick_evenly;
 use self::lookouts::Lookout;
 pub use self::lookouts::{DiscoveredTarget, Discovery};
 use super::export::{self, Plan, Running};
@@ -171,7 +170,8 @@ impl Roster {
     }
 
     pub fn apply(&mut self, exports: &[config::Export], sections: &[Discover]) {
-        self.configured = exports.iter().cloned().map(Arc::new).collect();
+        let exports = exports.iter().map(|new| self.undo_respelling(new));
+        self.configured = exports.map(Arc::new).collect();
         self.follow_sections(sections);
         self.reconcile();
     }

@@ -8,7 +8,7 @@ use tracing::info;
 use super::Roster;
 use super::discovered::Scouted;
 use super::joining::Wanted;
-use crate::config::{self, Discover};
+use crate::config::{self, Discover, LunAddress};
 use crate::initiator::export::{Running, is_continued};
 
 fn goes_on_as(running: &Running, new: &Wanted) -> bool {
@@ -17,6 +17,29 @@ fn goes_on_as(running: &Running, new: &Wanted) -> bool {
 }
 
 impl Roster {
+    /// A path that is corrected to the lower case in which it has logged in stays as it is, with its
+    /// session and its clients.
+    pub(super) fn undo_respelling(&self, new: &config::Export) -> config::Export {
+        let mut new = new.clone();
+        let Some(running) = self.running.get(&new.name) else {
+            return new;
+        };
+        let plan = running.plan.borrow();
+        for (old, session) in plan.config.paths.iter().zip(&plan.sessions) {
+            let corrected = LunAddress {
+                target: old.target.in_lower_case(),
+                ..old.clone()
+            };
+            if session.is_respelled()
+                && let Some(path) = (new.paths.iter_mut())
+                    .find(|path| **path == corrected && !path.target.is_certain)
+            {
+                *path = old.clone();
+            }
+        }
+        new
+    }
+
     /// What a new config would make of the running export that has this name.
     pub fn successor(
         &self,
@@ -40,7 +63,7 @@ impl Roster {
             .filter(has_name)
             .min_by_key(|new| new.name != name)
         {
-            return is_continued(&old, new).then(|| new.clone());
+            return Some(self.undo_respelling(new)).filter(|new| is_continued(&old, new));
         }
         let found_it = |each: &&Scouted| {
             old.paths.iter().any(|path| {
@@ -85,6 +108,13 @@ impl Roster {
             running.partition(keeps_name);
 
         for (name, new) in &wanted {
+            let known = self.wanted.get(name).map_or(1, |old| old.keys.len());
+            if new.keys.len() > known.max(1) {
+                info!(
+                    "export {name} is one disk under these names: {}",
+                    new.keys.join(", ")
+                );
+            }
             if staying.contains_key(name) || others.is_empty() {
                 continue;
             }
