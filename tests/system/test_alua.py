@@ -104,7 +104,8 @@ def test_activation_is_no_fence(host, tgt):
     wait_until(lambda: not is_done(handle, lost) and first.commands(*WRITES), "the write to leave")
     first.down()
     array.states[0] = UNAVAILABLE
-    handle.pwrite(pattern(512), MiB)
+    daemon.wait_up("data", 2)
+    finish(handle, start_write(handle, pattern(512), MiB))
     assert not is_done(handle, lost) and len(array.ports[1].commands(*WRITES)) == 1
     first.up()
     finish(handle, lost)

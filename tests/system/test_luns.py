@@ -366,6 +366,7 @@ def test_an_identity_that_cannot_be_read_is_never_taken_for_another(host, tgt):
         lun.script = lambda _: None
         lun.cut()
     finish(waiting, write)
+    daemon.wait_up("always", 2)
     assert_works(handle)
     assert not daemon.lines("another disk")
 
