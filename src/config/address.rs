@@ -203,13 +203,19 @@ impl FromStr for LunAddress {
 }
 
 fn parse_lun(text: &str) -> Result<u16, Invalid> {
-    let lun = text.parse().ok().filter(|&lun| lun <= MAX_LUN);
-    lun.ok_or_else(|| {
-        Invalid::new(
-            format!("{} is not a LUN number", quote(text)),
-            format!("end the address with a number from 0 to {MAX_LUN}"),
-        )
-    })
+    let remedy = match text.parse::<u16>() {
+        Ok(lun @ ..=MAX_LUN) => return Ok(lun),
+        // Linux leaves the bit for flat addressing in the number.
+        Ok(printed) if printed >> 14 == 1 => format!(
+            "use a number from 0 to {MAX_LUN}; what Linux calls LUN {printed} is LUN {}",
+            printed & MAX_LUN
+        ),
+        _ => format!("end the address with a number from 0 to {MAX_LUN}"),
+    };
+    Err(Invalid::new(
+        format!("{} is not a LUN number", quote(text)),
+        remedy,
+    ))
 }
 
 /// `HOST:PORT` of a TCP listener. The host is in the form of [`Portal::host`].

@@ -76,6 +76,7 @@ fn mistakes_in_an_export() {
         ("h/iqn.a:b/1", "names no transport"),
         ("iser://h/iqn.a:b", "both a target and a LUN"),
         ("iser://h/iqn.a:b/16384", "0 to 16383"),
+        ("iser://h/iqn.a:b/16684", "is LUN 300"),
         ("iser://h:0/iqn.a:b/1", "1 to 65535"),
         ("iser://10.1/iqn.a:b/1", "not a host"),
         ("iser://h/iqn a/1", "holds a space"),
