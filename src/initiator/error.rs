@@ -15,6 +15,8 @@ pub struct Failure {
     pub transient: bool,
     /// What the login said, if it got that far.
     pub login: Option<LoginError>,
+    /// The connection ended where an answer to the login was due.
+    pub is_hang_up: bool,
 }
 
 impl Failure {
@@ -23,6 +25,7 @@ impl Failure {
             message: message.to_string(),
             transient: true,
             login: None,
+            is_hang_up: false,
         }
     }
 
@@ -46,6 +49,7 @@ impl From<LoginError> for Failure {
             transient: error.is_transient(),
             message: error.to_string(),
             login: Some(error),
+            is_hang_up: false,
         }
     }
 }

@@ -67,19 +67,39 @@ pub fn initiator_names(identity: &HostIdentity) -> Vec<String> {
     names
 }
 
-fn status_of(failure: &Failure) -> Option<Status> {
+/// How far a login got that may have failed for a name, least first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Refusal {
+    /// SCST takes no capitals at all. Over iSER, its close can overtake its answer.
+    Unexplained,
+    NoSuchTarget,
+    Forbidden,
+    /// A target looks up the secret by the initiator's name too.
+    WrongSecret,
+}
+
+fn refusal(failure: &Failure) -> Option<Refusal> {
     match failure.login {
-        Some(LoginError::Refused(status)) => Some(status),
-        _ => None,
+        Some(LoginError::Refused(Status::INITIATOR_ERROR)) => Some(Refusal::Unexplained),
+        Some(LoginError::Refused(Status::FORBIDDEN)) => Some(Refusal::Forbidden),
+        Some(LoginError::Refused(Status::AUTHENTICATION_FAILED)) => Some(Refusal::WrongSecret),
+        Some(LoginError::Refused(status)) => status
+            .may_mean_unknown_name()
+            .then_some(Refusal::NoSuchTarget),
+        _ => failure.is_hang_up.then_some(Refusal::Unexplained),
     }
 }
 
-/// A target looks up its access list, and the secret too, by the initiator's name.
 pub fn may_be_due_to_a_name(failure: &Failure) -> bool {
-    status_of(failure).is_some_and(|status| {
-        status.may_mean_unknown_name()
-            || matches!(status, Status::FORBIDDEN | Status::AUTHENTICATION_FAILED)
-    })
+    refusal(failure).is_some()
+}
+
+/// Of the failures of two spellings, the one that says more about the cause.
+pub fn clearer(first: Failure, second: Failure) -> Failure {
+    match (refusal(&first), refusal(&second)) {
+        (Some(one), other) if other.is_none_or(|other| other > one) => second,
+        _ => first,
+    }
 }
 
 fn place(login: &Login) -> String {
@@ -115,29 +135,29 @@ async fn first_accepted(
     peer: &Peer,
     spellings: &[Spelling],
 ) -> Result<(usize, LoggedIn), Failure> {
-    let mut refusals = Vec::new();
-    for spelling in spellings {
-        // A target that has refused the host, or its secret, exists.
-        let shows_target = |refusal: &Failure| {
-            status_of(refusal).is_some_and(|status| !status.may_mean_unknown_name())
-        };
-        if spelling.target != spellings[0].target && refusals.iter().any(shows_target) {
-            break;
+    let mut cause: Option<Failure> = None;
+    for (refused, spelling) in spellings.iter().enumerate() {
+        if let Some(cause) = &cause {
+            let is_new_target = spelling.target != spellings[refused - 1].target;
+            let may_go_on = match refusal(cause) {
+                None => false,
+                Some(Refusal::NoSuchTarget) => true,
+                // After any other answer, the target may well exist as it was typed.
+                Some(_) if is_new_target => false,
+                // Names that have worked are not given up over an outage.
+                Some(Refusal::Unexplained) => login.last_spelling.is_none(),
+                Some(_) => true,
+            };
+            if !may_go_on {
+                break;
+            }
         }
         match iscsi::log_in(login, peer, spelling).await {
-            Ok(logged_in) => return Ok((refusals.len(), logged_in)),
-            Err(refusal) if may_be_due_to_a_name(&refusal) => refusals.push(refusal),
-            Err(failure) => return Err(failure),
+            Ok(logged_in) => return Ok((refused, logged_in)),
+            Err(failure) => cause = cause.into_iter().chain([failure]).reduce(clearer),
         }
     }
-    // The login that got furthest says most.
-    let progress = |refusal: &Failure| match status_of(refusal) {
-        Some(Status::AUTHENTICATION_FAILED) => 2,
-        Some(Status::FORBIDDEN) => 1,
-        _ => 0,
-    };
-    let furthest = refusals.into_iter().rev().max_by_key(progress);
-    Err(furthest.expect("a name has a spelling"))
+    Err(cause.expect("a name has a spelling"))
 }
 
 fn take_note(login: &Login, used: &Spelling) {

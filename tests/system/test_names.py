@@ -62,6 +62,25 @@ def test_an_access_list_in_lower_case_admits_a_name_with_capitals(host):
     assert sent(proxy, "InitiatorName")[before:] == [HOST.lower()]
 
 
+@pytest.mark.parametrize("answer", ["an initiator error", "a closed connection"])
+def test_a_target_that_takes_no_capitals_gets_the_name_in_lower_case(host, answer):
+    """SCST does the first on TCP, and either on iSER."""
+    tgt = tgt_with(host, LOWER)
+
+    def refuse_capitals(pdu):
+        if pdu.opcode == Pdu.LOGIN_REPLY and sent(proxy, "InitiatorName")[-1] == HOST:
+            if answer == "a closed connection":
+                proxy.links[-1].cut()
+            pdu.header[36:38] = b"\2\0"
+        elif pdu.opcode == Pdu.TEXT_REPLY:
+            pdu.keys = {"TargetName": LOWER}
+
+    proxy = IscsiProxy(host, tgt, refuse_capitals)
+    assert "LUN 1" in iserd(host, "discover", tgt.portal(proxy), "--initiator-name", HOST).out
+    daemon = Daemon(host, export("data", tgt.url(UPPER, via=proxy)), initiator={"name": HOST})
+    assert opens(daemon, "data") == OF_LOWER
+
+
 def test_one_refusal_by_a_target_that_is_starting_does_not_change_the_name(host):
     tgt = tgt_with(host, LOWER)
 

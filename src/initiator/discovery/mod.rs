@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use self::reach::Routes;
 use super::probe::{Disk, Prober, disks_among, list_luns};
-use super::spelling::{initiator_names, may_be_due_to_a_name};
+use super::spelling::{clearer, initiator_names, may_be_due_to_a_name};
 use super::transport::LoggedIn;
 use super::{Caller, Failure, Login, iscsi};
 use crate::config::{Chap, MAX_PATHS, Portal, SessionOptions, TargetName, Transport};
@@ -132,11 +132,15 @@ impl Discoverer {
             }
             let answer =
                 iscsi::send_targets(caller, portal, &name, options, chap.as_ref(), isid).await;
-            match (&mut outcome, answer) {
-                (Some(Ok((listing, _))), Ok((more, _))) => listing.targets.extend(more.targets),
-                (Some(_), Err(_)) => {}
-                (_, answer) => outcome = Some(answer),
-            }
+            outcome = Some(match (outcome, answer) {
+                (Some(Ok((mut listing, reached))), more) => {
+                    let more = more.into_iter().flat_map(|(more, _)| more.targets);
+                    listing.targets.extend(more);
+                    Ok((listing, reached))
+                }
+                (Some(Err(first)), Err(second)) => Err(clearer(first, second)),
+                (_, answer) => answer,
+            });
         }
         outcome.expect("a name has a spelling")
     }

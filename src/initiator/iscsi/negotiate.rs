@@ -18,7 +18,10 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 8;
 
 async fn receive(connection: &IscsiConnection) -> Result<Pdu, Failure> {
-    let reply = connection.receive().await?;
+    let reply = connection.receive().await.map_err(|closed| Failure {
+        is_hang_up: true,
+        ..closed.into()
+    })?;
     Ok(Pdu::from_bytes_within(
         reply.bytes(),
         MAX_DISCOVERY_DATA as usize,
