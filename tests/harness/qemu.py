@@ -2,6 +2,7 @@
 
 import socket
 
+from . import wait_until
 from .kernel import WAIT_FOR_DISK
 
 PROMPT = b"(qemu) "
@@ -26,6 +27,7 @@ def _monitor(lab, command):
             assert part, said
             said += part
     assert b"Error" not in said, said
+    return said.decode(errors="replace")
 
 
 def plug_disk(lab, guest, options):
@@ -34,6 +36,10 @@ def plug_disk(lab, guest, options):
     _monitor(lab, f"drive_add 0 if=none,id={name},werror=report,rerror=report,{options}")
     _monitor(lab, f"device_add virtio-blk-pci,id={name},drive={name}")
     disks = "'/sys/block/vd*'"
+    # QEMU flushes the disk after the guest has let go of it, and stands still if its server has gone.
+    guest.cleanup.callback(
+        wait_until, lambda: "nbd" not in _monitor(lab, "info block -n"), "QEMU to close the disk", 120
+    )
     guest.cleanup.callback(guest.run, f"while compgen -G {disks}; do sleep 0.1; done")
     guest.cleanup.callback(_monitor, lab, f"device_del {name}")
     return guest.run(f"{WAIT_FOR_DISK}modprobe virtio_blk; wait_for_disk {disks}").out.strip()
