@@ -19,6 +19,7 @@ enum additional_sense {
 };
 
 #define ASCQ_START_REQUIRED 0x02
+#define ASCQ_NOTIFY_REQUIRED 0x11
 #define ASCQ_SPACE_ALLOCATION_FAILED 0x07
 /* For an answer that says nothing of its command. Linux tries as often. */
 #define RETRIES 5
@@ -100,8 +101,9 @@ static enum verdict probe_again(struct piece *piece)
 		scsi_link_notify(route->link, ISERD_LINK_LUNS_CHANGED);
 	if (route->link && piece->command.sense_key == SCSI_UNIT_ATTENTION)
 		scsi_link_share_attention(route->link, piece->command.lun);
+	uint8_t ascq = piece->command.ascq;
 	route->stops += route->link && piece->command.asc == ASC_NOT_READY &&
-			piece->command.ascq == ASCQ_START_REQUIRED;
+			(ascq == ASCQ_START_REQUIRED || ascq == ASCQ_NOTIFY_REQUIRED || !ascq);
 	route_withdraw(route);
 	return VERDICT_SET_BACK;
 }

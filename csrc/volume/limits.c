@@ -175,7 +175,7 @@ bool limits_try_another_way(const struct piece *piece, enum refusal refusal)
 			     .method = (uint8_t)method,
 			     .given_up = trial->given_up};
 	bool is_last_resort = method == METHOD_TRANSFER;
-	if (refusal != REFUSED_OPCODE && piece->length > request->volume->args.block_size)
+	if ((refusal != REFUSED_OPCODE || is_last_resort) && piece->length > request->volume->args.block_size)
 		next.longest = shorter_than(next.length);
 	else if (refusal == REFUSED_LENGTH || is_last_resort)
 		return false;

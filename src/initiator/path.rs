@@ -19,6 +19,9 @@ const POLL_INTERVAL: Duration = Duration::from_secs(10);
 /// A LUN counts as one without an identity only once its pages have failed for this long.
 const IDENTITY_PATIENCE: Duration = Duration::from_secs(5);
 
+/// A LUN that has not started fails the I/O that waits for it sooner than this.
+const STARTED_AFTER: Duration = Duration::from_secs(1);
+
 /// The disk that a link led to.
 pub struct Sighting {
     pub up: Up,
@@ -75,6 +78,8 @@ struct History {
     starter: Starter,
     /// The stops that need no START UNIT any more.
     stops: u32,
+    /// Since when the LUN has seemed ready.
+    ready_at: Option<Instant>,
     unreadable_since: Option<Instant>,
 }
 
@@ -119,8 +124,12 @@ impl Watcher {
             }
             Look::Inactive(_) => false,
         };
-        // Then no look can show whether it has started, and the pauses keep growing.
+        // Then no look can show whether it has started, and the pauses grow until it has run for a while.
         let hides_stop = wants_start && matches!(look, Look::Ready(_));
+        let has_run = |since: Instant| since.elapsed() >= STARTED_AFTER;
+        if wants_start && history.ready_at.take().is_some_and(has_run) {
+            history.starter.reset();
+        }
         if wants_start && history.starter.is_due() {
             history.starter.send(&mut prober, &self.address).await?;
             look = prober.look().await?;
@@ -131,6 +140,7 @@ impl Watcher {
         let was_reset = prober.met_attention;
         Ok(match look {
             Look::Ready(disk) => {
+                history.ready_at.get_or_insert_with(Instant::now);
                 if !hides_stop {
                     history.starter.reset();
                 }

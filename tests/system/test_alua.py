@@ -75,9 +75,9 @@ def test_the_standby_group_takes_over_and_keeps_the_lun(host, tgt):
     assert not array.activated
 
     # The controller takes its cache with it.
+    host.run(["dd", "if=/dev/zero", f"of={tgt.disk.path}", "bs=4k", "count=1", "conv=notrunc"])
     array.ports[0].down()
     array.states[0] = UNAVAILABLE
-    host.run(["dd", "if=/dev/zero", f"of={tgt.disk.path}", "bs=4k", "count=1", "conv=notrunc"])
     assert handle.pread(4096, 0) == pattern(4096)
     daemon.wait_log("port group 1 has been activated")
 
@@ -137,6 +137,21 @@ def test_a_refusal_is_named_and_the_next_group_is_tried(host, tgt):
     daemon.connect("data").pread(512, 0)
     assert daemon.lines("standby, and SET TARGET PORT GROUPS failed.*4/67/0a")
     assert array.activated == [1] and len(array.ports[0].commands(SET_GROUPS)) == 1
+
+
+def test_a_lun_that_no_controller_can_serve_is_moved_only_once(host, tgt):
+    array = Array(host, tgt, OPTIMIZED, STANDBY)
+    for group, port in enumerate(array.ports):
+
+        def script(command, inner=port.script, group=group):
+            is_formatting = command.op == TEST_UNIT_READY and array.states[group] == OPTIMIZED
+            return (2, 4, 4) if is_formatting else inner(command)
+
+        port.script = script
+    Daemon(host, export("data", *array.urls))
+    wait_until(lambda: array.activated, "the activation")
+    array.wait_looks(0, 4)
+    assert array.activated == [1]
 
 
 def test_a_tool_waits_for_the_activation(host, tgt):

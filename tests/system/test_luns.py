@@ -7,7 +7,7 @@ import pytest
 from harness import TARGET, KiB, MiB, fio, pattern, wait_until
 from harness.daemon import Daemon, discover, export, finish, iserd, start_write, table
 from harness.pairings import against, serve
-from harness.proxy import READS, WRITES
+from harness.proxy import READS, WRITES, Proxy
 from harness.scripted import (
     CAPACITY_10,
     CAPACITY_16,
@@ -30,6 +30,7 @@ from harness.scripted import (
     ScriptedLun,
     patch,
 )
+from harness.tgt import Tgt
 
 STOPPED, BECOMING_READY = (2, 4, 2), (2, 4, 1)
 MODE_SENSES = (MODE_SENSE_6, MODE_SENSE_10)
@@ -62,8 +63,15 @@ def assert_works(handle):
         {"sense": (2, 4, 0x11)},
         {"needs": (TEST_UNIT_READY, CAPACITY_16, CAPACITY_10, *MODE_SENSES, *IO)},
         {"needs": IO},
+        {"needs": IO, "sense": (2, 4, 0x11)},
     ],
-    ids=["stopped", "notify required", "no capacity while stopped", "passes TEST UNIT READY"],
+    ids=[
+        "stopped",
+        "notify required",
+        "no capacity while stopped",
+        "passes TEST UNIT READY",
+        "notify required for I/O",
+    ],
 )
 def test_a_stopped_lun_is_started(host, tgt, motor):
     lun = ScriptedLun(host, tgt, Motor(**motor))
@@ -178,7 +186,8 @@ def longer_than(blocks, ops, sense):
 
 @pytest.mark.parametrize("ops", [READS, WRITES], ids=["reads", "writes"])
 def test_an_unstated_transfer_limit_is_learned(host, tgt, ops):
-    lun = ScriptedLun(host, tgt, longer_than(100, ops, INVALID_FIELD))
+    refusal = INVALID_OPCODE if ops == READS else INVALID_FIELD
+    lun = ScriptedLun(host, tgt, longer_than(100, ops, refusal))
     daemon = serve(tgt, via=lun)
     fio.verify(host, daemon.uri("data"), "--bs=1m", backing=tgt.disk, size=4 * MiB)
     refused = len(lun.refused)
@@ -369,6 +378,27 @@ def test_an_identity_that_cannot_be_read_is_never_taken_for_another(host, tgt):
     daemon.wait_up("always", 2)
     assert_works(handle)
     assert not daemon.lines("another disk")
+
+
+def test_an_identity_that_is_read_late_keeps_other_disks_out(host, tgt):
+    other = Tgt(host)
+    other.add(size=tgt.disk.size)
+    first = ScriptedLun(host, tgt, on_pages([0x83], INTERNAL_FAILURE))
+    same, foreign = Proxy(host, tgt.start()), Proxy(host, other.start())
+    same.down()
+    foreign.down()
+    daemon = Daemon(host, export("data", tgt.url(via=first), other.url(via=foreign), tgt.url(via=same)))
+    handle = daemon.connect("data")
+    foreign.up()
+    daemon.wait_log(f"cannot use.*:{foreign.port}/.*may lead to another disk")
+    first.script = lambda _: None
+    first.cut()
+    daemon.wait_log(f"cannot use.*:{foreign.port}/.*it leads to another disk")
+    first.down()
+    same.up()
+    wait_until(lambda: daemon.status()["exports"][0]["paths"][2]["state"] == "active", "the third path")
+    assert_works(handle)
+    assert tgt.disk.read(0, 8 * KiB) == pattern(8 * KiB)
 
 
 UNUSABLE = {

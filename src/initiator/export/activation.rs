@@ -95,6 +95,8 @@ pub(super) struct Activation {
     outage: Option<Outage>,
     /// The groups that were active while a path was, or by our doing, and have stayed so.
     undisputed: Option<Vec<u16>>,
+    /// The watcher of the path that was last activated, until some path works.
+    activated: Option<u64>,
     retries: Events,
     contests: Events,
     /// At most one.
@@ -220,10 +222,21 @@ impl Owner {
             return false;
         };
         (self.activation.outage, self.activation.undisputed) = (None, Some(active));
+        self.activation.activated = None;
+        // Attempts that have worked do not slow down the next failover.
+        self.activation.retries.count = self.activation.retries.count.min(1);
         for path in &mut self.paths {
             path.activation = PathActivation::default();
         }
         true
+    }
+
+    /// The LUN cannot be used through a controller that has just taken it either, so moving it is no cure.
+    fn is_lun_at_fault(&self) -> bool {
+        self.paths.iter().any(|path| {
+            Some(path.watcher) == self.activation.activated
+                && matches!(path.finding, Finding::Unusable(_) | Finding::Pending(_))
+        })
     }
 
     pub(super) async fn consider_activation(&mut self) {
@@ -231,7 +244,8 @@ impl Owner {
         if self.end_outage_if_over() {
             return;
         }
-        let Some((index, group, link)) = self.choose() else {
+        let choice = self.choose().filter(|_| !self.is_lun_at_fault());
+        let Some((index, group, link)) = choice else {
             self.activation.outage = None;
             return;
         };
@@ -286,11 +300,10 @@ impl Owner {
 
     pub(super) fn note_attempt(&mut self, attempt: Attempt) {
         let (now, activation) = (Instant::now(), &mut self.activation);
-        if attempt.result != Ok(false) {
-            RETRIES.note(&mut activation.retries, now);
-        }
+        RETRIES.note(&mut activation.retries, now);
         if attempt.result == Ok(true) {
             activation.undisputed = Some(vec![attempt.group]);
+            activation.activated = Some(attempt.watcher);
             if attempt.is_contest {
                 CONTESTS.note(&mut activation.contests, now);
             }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tracing::{error, warn};
 
-use super::{Adopted, Owner, is_continued};
-use crate::config::Durability;
+use super::{Adopted, Owner, UnreadIdentity, is_continued};
+use crate::config::{Durability, LunAddress};
 use crate::engine::{Volume, sys};
 use crate::initiator::ledger::LostWrite;
 use crate::initiator::limits::volume_args;
-use crate::initiator::probe::Disk;
+use crate::initiator::probe::{Disk, place};
 use crate::initiator::view::View;
 use crate::initiator::{Failure, lock};
 
@@ -30,11 +30,20 @@ impl Owner {
         !self.predecessors.is_empty()
     }
 
-    pub(super) async fn adopt(&mut self, identity: String, disk: Disk) -> Result<(), Failure> {
+    pub(super) async fn adopt(
+        &mut self,
+        address: LunAddress,
+        identity: String,
+        disk: Disk,
+    ) -> Result<(), Failure> {
         let name = self.config.name.clone();
         self.lost_write = self.remote.context.ledger.find_lost_write(|lost| {
-            lost.identity == identity
-                && (disk.nameplate.ambiguity().is_none() || lost.export == name)
+            // Either daemon may have been unable to read the identity.
+            let is_unread = disk.nameplate.unreadable.is_some() || lost.identity == place(&address);
+            match lost.export == name {
+                true => lost.identity == identity || is_unread,
+                false => lost.identity == identity && disk.nameplate.ambiguity().is_none(),
+            }
         });
         let lost_write = self.lost_write.is_some();
         if lost_write {
@@ -64,7 +73,10 @@ impl Owner {
         let adopted = Adopted {
             volume: volume.clone(),
             identity,
-            was_unreadable: disk.nameplate.unreadable.is_some(),
+            unread: (disk.nameplate.unreadable.as_ref()).map(|_| UnreadIdentity {
+                address,
+                learned: None,
+            }),
             disk,
         };
         self.inherit_doubts(&adopted).await?;

@@ -5,10 +5,10 @@ use std::time::Duration;
 use tracing::{error, info, warn};
 
 use super::{Owner, Path};
-use crate::config::Balance;
+use crate::config::{Balance, LunAddress};
 use crate::engine::sys;
 use crate::initiator::path::{Finding, Sighting};
-use crate::initiator::probe::{Disk, Nameplate, place};
+use crate::initiator::probe::{Disk, Nameplate};
 use crate::proto::scsi::AccessState;
 use crate::text::format_size;
 
@@ -16,8 +16,8 @@ use crate::text::format_size;
 pub const HEAD_START: Duration = Duration::from_secs(1);
 
 impl Owner {
-    /// The identity and disk of the first path that may name the export's.
-    pub(super) fn candidate(&self) -> Option<(String, Disk)> {
+    /// The address, identity and disk of the first path that may name the export's.
+    pub(super) fn candidate(&self) -> Option<(LunAddress, String, Disk)> {
         let patient = self.started.elapsed() < HEAD_START && self.config.identity.is_none();
         let answered = |path: &&Path| !(patient && matches!(path.finding, Finding::Unknown));
         self.paths.iter().take_while(answered).find_map(|path| {
@@ -28,20 +28,46 @@ impl Owner {
                 .identity
                 .as_ref()
                 .is_none_or(|pinned| *pinned == identity);
-            allowed.then(|| (identity, disk.clone()))
+            allowed.then(|| (path.address.clone(), identity, disk.clone()))
         })
+    }
+
+    /// An identity that could not be read at first counts from the moment that it can.
+    pub(super) fn learn_identity(&mut self) {
+        let unread = self
+            .adopted
+            .as_mut()
+            .and_then(|adopted| adopted.unread.as_mut());
+        if let Some(unread) = unread.filter(|unread| unread.learned.is_none()) {
+            let path = self
+                .paths
+                .iter()
+                .find(|path| path.address == unread.address);
+            let plate = path.and_then(|path| Some(&path.sighting()?.disk.nameplate));
+            let readable = plate.filter(|plate| plate.unreadable.is_none());
+            unread.learned = readable.map(|plate| plate.identity_at(&unread.address));
+        }
     }
 
     /// Why this path's LUN cannot be taken for the export's disk, going by its identity.
     pub(super) fn other_identity(&self, path: &Path, plate: &Nameplate) -> Option<String> {
         let adopted = self.adopted.as_ref();
-        let found = match adopted.is_some_and(|adopted| adopted.was_unreadable) {
-            true => place(&path.address),
-            false => plate.identity_at(&path.address),
+        let found = plate.identity_at(&path.address);
+        let expected = match adopted.and_then(|adopted| adopted.unread.as_ref()) {
+            Some(unread) => match &unread.learned {
+                Some(learned) => Some(learned).filter(|learned| **learned != found)?,
+                None if path.address == unread.address => return None,
+                None => {
+                    return Some(format!(
+                        "it may lead to another disk than {}, whose identity cannot be read",
+                        unread.address
+                    ));
+                }
+            },
+            None => (self.config.identity.iter())
+                .chain(adopted.map(|adopted| &adopted.identity))
+                .find(|expected| **expected != found)?,
         };
-        let expected = (self.config.identity.iter())
-            .chain(adopted.map(|adopted| &adopted.identity))
-            .find(|expected| **expected != found)?;
         Some(match &plate.unreadable {
             Some(cause) => format!("its identity cannot be read: {cause}"),
             None => format!(
@@ -106,7 +132,13 @@ impl Owner {
                 .and_then(|seen| self.foreignness(path, &seen.disk));
             // A LUN that hides its identity may still be ours, so I/O waits for it.
             let is_known = |seen: &Sighting| seen.disk.nameplate.unreadable.is_none();
-            let is_foreign = foreignness.is_some() && path.sighting().is_some_and(is_known);
+            let unread = self
+                .adopted
+                .as_ref()
+                .and_then(|adopted| adopted.unread.as_ref());
+            let can_tell = unread.is_none_or(|unread| unread.learned.is_some());
+            let is_foreign =
+                can_tell && foreignness.is_some() && path.sighting().is_some_and(is_known);
             foreign += usize::from(is_foreign);
             replaced |= is_foreign && path.led_to_our_disk;
             let (problem, rank) = match (&path.finding, size) {

@@ -86,9 +86,16 @@ impl Path {
 struct Adopted {
     volume: Arc<Volume>,
     identity: String,
-    /// Its own identity could not be read then, so it is known by its place for good.
-    was_unreadable: bool,
+    /// Set if its own identity could not be read then, so that `identity` is only its place.
+    unread: Option<UnreadIdentity>,
     disk: Disk,
+}
+
+struct UnreadIdentity {
+    /// The path that led to the disk. No other can tell which disk that was.
+    address: LunAddress,
+    /// Once that path has given it.
+    learned: Option<String>,
 }
 
 struct Owner {
@@ -362,12 +369,13 @@ impl Owner {
     async fn settle(&mut self) {
         self.next_look = None;
         if self.adopted.is_none()
-            && let Some((identity, disk)) = self.candidate()
+            && let Some((address, identity, disk)) = self.candidate()
             && !self.find_predecessors(&identity, &disk)
-            && let Err(failure) = self.adopt(identity, disk).await
+            && let Err(failure) = self.adopt(address, identity, disk).await
         {
             error!("export {}: {failure}", self.config.name);
         }
+        self.learn_identity();
         self.put_paths_on_record().await;
         self.refresh_disk();
         self.consider_activation().await;

@@ -25,18 +25,21 @@ enum Method<'a> {
 }
 
 impl<'a> Method<'a> {
-    fn read(keys: &'a Keys) -> Self {
+    /// Of a list that is echoed, the first that we know counts, as in open-iscsi.
+    fn read(keys: &'a Keys, leaving: bool) -> Self {
         let Some(value) = keys.get("AuthMethod") else {
             return Self::Unnamed;
         };
-        let is = |word| keys::is_word(value, word);
-        if is("CHAP") {
-            Self::Chap
-        } else if is("None") || is(keys::NOT_UNDERSTOOD) || is(keys::IRRELEVANT) {
-            Self::None
-        } else {
-            Self::Other(value)
-        }
+        let known = |entry| {
+            let is = |word| keys::is_word(entry, word);
+            let goes_on_without =
+                is(keys::NOT_UNDERSTOOD) || is(keys::IRRELEVANT) || (leaving && is("Reject"));
+            match is("CHAP") {
+                true => Some(Self::Chap),
+                false => (is("None") || goes_on_without).then_some(Self::None),
+            }
+        };
+        (value.split(',').find_map(known)).unwrap_or(Self::Other(value))
     }
 }
 
@@ -107,7 +110,7 @@ impl Prover {
         leaving: bool,
         text: &mut Outgoing,
     ) -> Result<(), LoginError> {
-        let method = Method::read(keys);
+        let method = Method::read(keys, leaving);
         self.responded_with = None;
         let Some(chap) = &self.chap else {
             if matches!(method, Method::Chap | Method::Other(_)) {

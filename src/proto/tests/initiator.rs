@@ -265,13 +265,18 @@ fn any_portal_group_tag_will_do() {
 fn a_target_may_skip_a_stage_that_proves_nothing() {
     for script in [
         &[(0x83, "AuthMethod=None")][..],
+        &[(0x83, "AuthMethod=None,CHAP")],
+        &[(0x83, "AuthMethod=Reject")],
         &[(0x87, "MaxBurstLength=65536")],
         &[(0x04, ""), (0x87, "")],
         &[(0x81, "AuthMethod=NotUnderstood"), (0xc7, "")],
     ] {
         assert_eq!(session(play(settings(), script)).params.first_burst, 65536);
     }
-    session(play(with_chap(None), &[CHAP, CHALLENGE, (0x83, "")]));
+    let echoed = (0x00, "AuthMethod=CHAP,None");
+    session(play(with_chap(None), &[echoed, CHALLENGE, (0x83, "")]));
+    let error = play(with_chap(Some("c")), &[(0x83, "AuthMethod=Reject")]).unwrap_err();
+    assert_eq!(error, LoginError::MutualChapSkipped);
     let error = play(with_chap(Some("c")), &[CHAP, CHALLENGE, (0x83, "")]).unwrap_err();
     assert_eq!(error, LoginError::MutualChapSkipped);
     assert_says(
