@@ -146,6 +146,9 @@ class Lab:
             name="console",
         )
         wait_until(self._agent_listens, "the guest to boot", 180)
+        # Sockets of the last guest keep asking for its address, and a look-up that is about to give up
+        # would take the first connection with it.
+        host.run("ip neighbour flush nud incomplete; ip neighbour flush nud failed")
 
     def _agent_listens(self):
         assert self._qemu.running, self._qemu.describe()
