@@ -95,7 +95,9 @@ pub struct LoginFlags {
     pub chap_algorithms: Option<Algorithms>,
 }
 
-pub fn credential(user: &Option<String>, file: &Option<PathBuf>) -> Outcome<Option<Credential>> {
+type UserAndFile<'a> = (&'a Option<String>, &'a Option<PathBuf>);
+
+fn credential((user, file): UserAndFile) -> Outcome<Option<Credential>> {
     let Some((user, file)) = user.clone().zip(file.as_deref()) else {
         return Ok(None);
     };
@@ -105,15 +107,22 @@ pub fn credential(user: &Option<String>, file: &Option<PathBuf>) -> Outcome<Opti
 }
 
 impl LoginFlags {
+    /// CHAP from a user and a secret file for each direction, with the algorithms of these flags.
+    pub fn chap(&self, initiator: UserAndFile, target: UserAndFile) -> Outcome<Option<Chap>> {
+        let target = credential(target)?;
+        Ok(credential(initiator)?.map(|initiator| Chap {
+            initiator,
+            target,
+            algorithms: self.chap_algorithms.clone().unwrap_or_default(),
+        }))
+    }
+
     pub fn session_options(&self) -> Outcome<SessionOptions> {
-        let target = credential(&self.target_user, &self.target_secret_file)?;
-        let initiator = credential(&self.user, &self.secret_file)?;
         Ok(SessionOptions {
-            chap: initiator.map(|initiator| Chap {
-                initiator,
-                target,
-                algorithms: self.chap_algorithms.clone().unwrap_or_default(),
-            }),
+            chap: self.chap(
+                (&self.user, &self.secret_file),
+                (&self.target_user, &self.target_secret_file),
+            )?,
             ..Default::default()
         })
     }

@@ -29,7 +29,6 @@ use zeroize::Zeroizing;
 pub use self::address::{
     Endpoint, LunAddress, MAX_LUN, NbdListen, Portal, Transport, refuse_url_with_secret,
 };
-pub use self::advertise::Advertised;
 pub use self::credentials::{MAX_SECRET_LENGTH, is_chap_name, read_secret_file};
 pub use self::daemon::{
     Engine, Initiator, Log, LogFormat, Metrics, Nbd, default_control_socket, default_state_dir,

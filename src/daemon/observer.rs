@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tokio::task::JoinSet;
+use futures_util::future::join_all;
 
 use super::targets::Targets;
 use crate::attach::{self, Condition};
@@ -22,18 +22,6 @@ pub struct Observer {
     pub targets: Arc<Targets>,
 }
 
-/// Runs them side by side, so that the reactors answer in batches. The results keep their order.
-async fn gather<T: Send + 'static>(
-    questions: impl Iterator<Item = impl Future<Output = T> + Send + 'static>,
-) -> Vec<T> {
-    let numbered = questions
-        .enumerate()
-        .map(|(place, question)| async move { (place, question.await) });
-    let mut answers = JoinSet::from_iter(numbered).join_all().await;
-    answers.sort_unstable_by_key(|(place, _)| *place);
-    answers.into_iter().map(|(_, answer)| answer).collect()
-}
-
 impl Observer {
     async fn exports(&self) -> Vec<(View, sys::iserd_volume_stats)> {
         let measure = |(_, export): (_, initiator::Export)| async move {
@@ -44,7 +32,8 @@ impl Observer {
             };
             (view, stats)
         };
-        gather(self.initiator.exports().into_iter().map(measure)).await
+        // Side by side, so that the reactors answer in batches.
+        join_all(self.initiator.exports().into_iter().map(measure)).await
     }
 }
 
@@ -192,7 +181,7 @@ async fn path_traffic(paths: impl Iterator<Item = &PathView>) -> Vec<traffic::Pa
             sessions.push(session.clone());
         }
     }
-    gather(
+    join_all(
         places
             .into_iter()
             .map(|((portal, target), sessions)| async move {

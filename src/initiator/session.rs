@@ -158,7 +158,7 @@ impl Session {
     /// Whether it has logged in to the target that has its name in lower case.
     pub(super) fn is_respelled(&self) -> bool {
         let state = self.state.borrow();
-        (state.spelling.as_ref()).is_some_and(|used| used.target != self.target.as_str())
+        (state.spelling.as_ref()).is_some_and(|used| used.respells(&self.target))
     }
 
     /// Whether it has logged in under a name that this identity would not send.
@@ -303,7 +303,7 @@ impl Runner {
 
     fn is_respelled(&self) -> bool {
         let used = self.login.last_spelling.as_ref();
-        used.is_some_and(|used| used.target != self.login.target.as_str())
+        used.is_some_and(|used| used.respells(&self.login.target))
     }
 
     fn mark_login(&mut self, scope: Option<Scope>, is_direct: bool) -> LoginMark {

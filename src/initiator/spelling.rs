@@ -11,6 +11,7 @@ use tracing::warn;
 
 use super::transport::{LoggedIn, Login};
 use super::{Failure, iscsi};
+use crate::config::TargetName;
 use crate::engine::Peer;
 use crate::proto::login::{LoginError, Status};
 use crate::state::{HostIdentity, Record, StateDir, StateError};
@@ -28,6 +29,11 @@ pub struct Spelling {
 }
 
 impl Spelling {
+    /// Whether it names this target in lower case, and not as it was typed.
+    pub fn respells(&self, typed: &TargetName) -> bool {
+        self.target != typed.as_str()
+    }
+
     pub fn suits(&self, identity: &HostIdentity) -> bool {
         initiator_names(identity).contains(&self.initiator)
     }
@@ -166,7 +172,7 @@ fn take_note(login: &Login, used: &Spelling) {
     if used.initiator != typed {
         warn!("{place}: logged in as {}, not as {typed}", used.initiator);
     }
-    if used.target != login.target.as_str() {
+    if used.respells(&login.target) {
         warn!("{place} was not found, but {} was; write that", used.target);
     } else if !login.target.is_certain && used.target != login.target.lower_case() {
         (login.caller.proven.0).send_if_modified(|proven| proven.insert(place));

@@ -12,7 +12,7 @@ use std::time::Duration;
 use clap::Args;
 use serde::Serialize;
 
-use super::tool::{LoginFlags, Outcome, credential};
+use super::tool::{LoginFlags, Outcome};
 use crate::config::{Chap, Portal, SessionOptions, TargetName};
 use crate::initiator::discovery::FoundTarget;
 
@@ -52,16 +52,13 @@ struct DiscoveryFlags {
 
 impl DiscoveryFlags {
     fn chap(&self, login: &LoginFlags) -> Outcome<Option<Chap>> {
-        let target = credential(
-            &self.discovery_target_user,
-            &self.discovery_target_secret_file,
-        )?;
-        let initiator = credential(&self.discovery_user, &self.discovery_secret_file)?;
-        Ok(initiator.map(|initiator| Chap {
-            initiator,
-            target,
-            algorithms: login.chap_algorithms.clone().unwrap_or_default(),
-        }))
+        login.chap(
+            (&self.discovery_user, &self.discovery_secret_file),
+            (
+                &self.discovery_target_user,
+                &self.discovery_target_secret_file,
+            ),
+        )
     }
 }
 

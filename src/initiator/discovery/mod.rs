@@ -212,7 +212,7 @@ pub struct Survey {
 pub async fn survey(login: &Login) -> Result<Survey, Failure> {
     let peer = Peer::create(login.caller.engine.place(), 1).await?;
     let LoggedIn { link, spelling, .. } = login.run(&peer).await?;
-    let name = match spelling.is_some_and(|used| used.target != login.target.as_str()) {
+    let name = match spelling.is_some_and(|used| used.respells(&login.target)) {
         true => login.target.in_lower_case(),
         false => login.target.clone(),
     };

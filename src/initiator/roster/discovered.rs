@@ -256,7 +256,7 @@ impl Roster {
                 identity: &self.luns_at(portal, &target.name)?.get(&lun)?.identity,
             })
         }));
-        let plain = format!("{}/{lun}", target.name);
+        let plain = joining::plain_key(&target.name, lun);
         let known = Known {
             roster: self,
             target,

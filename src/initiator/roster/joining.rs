@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::config::{self, ExportOptions};
+use crate::config::{self, ExportOptions, TargetName};
 use crate::initiator::discovery::likeness::{self, Shape, pick_evenly};
 
 /// One LUN of one target.
@@ -20,7 +20,6 @@ pub struct FoundLun {
 }
 
 /// An export that there should be.
-#[derive(Clone)]
 pub struct Wanted {
     pub config: Arc<config::Export>,
     /// Empty for a configured export.
@@ -34,7 +33,10 @@ pub struct Wanted {
 impl Wanted {
     /// A configured export that is named as discovery would name it opens under the target's spelling too.
     pub fn aliases_of(config: &config::Export) -> Vec<String> {
-        let keys = (config.paths.iter()).map(|path| format!("{}/{}", path.target, path.lun));
+        let keys = config
+            .paths
+            .iter()
+            .map(|path| plain_key(&path.target, path.lun));
         keys.filter(|key| key.to_lowercase() == config.name)
             .collect()
     }
@@ -68,6 +70,11 @@ pub struct AbsentKey {
     pub key: String,
     pub identity: Option<String>,
     pub absence: Absence,
+}
+
+/// The key of a LUN that is not kept apart.
+pub fn plain_key(target: &TargetName, lun: u16) -> String {
+    format!("{target}/{lun}")
 }
 
 pub fn target_of(key: &str) -> &str {

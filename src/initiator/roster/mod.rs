@@ -13,8 +13,8 @@ use tokio::task::{AbortHandle, JoinHandle};
 
 use self::discovered::{MAX_DISCOVERED, Scouted};
 use self::joining::Wanted;
+pub use self::lookouts::Discovery;
 use self::lookouts::Lookout;
-pub use self::lookouts::{DiscoveredTarget, Discovery};
 use super::export::{self, Plan, Running};
 use super::lock;
 use super::naming::Names;

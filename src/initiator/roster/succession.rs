@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::Roster;
 use super::discovered::Scouted;
-use super::joining::Wanted;
+use super::joining::{Wanted, plain_key};
 use crate::config::{self, Discover, LunAddress};
 use crate::initiator::export::{Running, is_continued};
 
@@ -67,7 +67,7 @@ impl Roster {
         }
         let found_it = |each: &&Scouted| {
             old.paths.iter().any(|path| {
-                let plain = format!("{}/{}", path.target, path.lun);
+                let plain = plain_key(&path.target, path.lun);
                 each.lists(path) && (is_discovered || name == plain || name == plain.to_lowercase())
             })
         };
