@@ -268,3 +268,16 @@ class IscsiProxy(Proxy):
                 self.seen.append(Pdu(header, pdu.data[:8192]))
                 replacement = self.rewrite(pdu) if self.rewrite else None
                 yield bytes(pdu if replacement is None else replacement)
+
+
+def lister(host, server, listing):
+    """A portal of `server` whose discovery answers with `listing`, from names to lists of portals."""
+
+    def rewrite(pdu):
+        if pdu.opcode == Pdu.TEXT_REPLY:
+            pdu.data = b""
+            for name, portals in listing.items():
+                addresses = "".join(f"TargetAddress={each.address}:{each.port},1\0" for each in portals)
+                pdu.data += f"TargetName={name}\0{addresses}".encode()
+
+    return IscsiProxy(host, server, rewrite)

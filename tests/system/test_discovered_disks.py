@@ -6,7 +6,7 @@ import nbd
 import pytest
 from harness import INITIATOR, TARGET, MiB, pattern, wait_until
 from harness.daemon import Daemon, iserd, table
-from harness.proxy import IscsiProxy, Pdu, Proxy
+from harness.proxy import Proxy, lister
 from harness.tgt import Tgt
 
 PLAIN = f"{TARGET}/1"
@@ -30,15 +30,10 @@ def apart(server):
     return f"{PLAIN}@{server.address}:{server.port}"
 
 
-def lister(host, server, *others):
-    """A portal of `server` whose discovery names those others too."""
-
-    def rewrite(pdu):
-        if pdu.opcode == Pdu.TEXT_REPLY:
-            addresses = "".join(f"TargetAddress={each.address}:{each.port},1\0" for each in (proxy, *others))
-            pdu.data = f"TargetName={TARGET}\0{addresses}".encode()
-
-    proxy = IscsiProxy(host, server, rewrite)
+def listed_with(host, server, *others):
+    """A portal of `server` whose discovery names itself, and those others too."""
+    portals = list(others)
+    portals.insert(0, proxy := lister(host, server, {TARGET: portals}))
     return proxy
 
 
@@ -49,7 +44,7 @@ def test_two_servers_with_one_target_name_stay_apart(host, default_identities, l
     if listed_by == "two sections":
         daemon = Daemon(host, section(first), section(second))
     else:
-        daemon = Daemon(host, section(first, lister(host, first, second)))
+        daemon = Daemon(host, section(first, listed_with(host, first, second)))
     handles = [daemon.connect(PLAIN), daemon.connect(apart(second))]
     assert [handle.pread(512, 0) for handle in handles] == [pattern(512, 0), pattern(512, 1)]
     why = "tgt's default" if default_identities else "another disk"
@@ -65,7 +60,7 @@ def test_two_servers_with_one_target_name_stay_apart(host, default_identities, l
 @pytest.mark.parametrize("default_identities", [True, False])
 def test_a_name_does_not_pass_to_another_server_at_a_restart_or_a_reload(host, default_identities):
     first, second = two_servers(host, default_identities)
-    portal = lister(host, first)
+    portal = listed_with(host, first)
     daemon = Daemon(host, section(first, portal))
     daemon.wait_up(PLAIN)
     wait_until((daemon.state_dir / "discovery/names.json").exists, "the name to be saved")
@@ -85,7 +80,7 @@ def test_a_name_does_not_pass_to_another_server_at_a_restart_or_a_reload(host, d
 
 
 def test_two_sections_that_lead_to_one_disk_make_one_export(host, tgt):
-    proxies = [lister(host, tgt.start()), lister(host, tgt)]
+    proxies = [listed_with(host, tgt.start()), listed_with(host, tgt)]
     daemon = Daemon(host, *(section(tgt, proxy) for proxy in proxies))
     expected = {PLAIN: [tgt.url(via=proxy) for proxy in proxies]}
     wait_until(lambda: daemon.paths() == expected and daemon.is_healthy(), "both paths")
@@ -98,7 +93,7 @@ def test_two_sections_that_lead_to_one_disk_make_one_export(host, tgt):
 def test_a_listed_portal_that_is_down_is_shown_as_a_path(host, tgt):
     dead = Proxy(host, tgt.start())
     dead.down()
-    asked = lister(host, tgt, dead)
+    asked = listed_with(host, tgt, dead)
     daemon = Daemon(host, section(tgt, asked))
     daemon.wait_up(PLAIN)
     assert daemon.paths() == {PLAIN: [tgt.url(via=asked), tgt.url(via=dead)]}
@@ -107,7 +102,7 @@ def test_a_listed_portal_that_is_down_is_shown_as_a_path(host, tgt):
 @pytest.mark.parametrize(("default_identities", "paths"), [(True, 1), (False, 2)])
 def test_a_printed_config_joins_paths_only_on_a_unique_identity(host, default_identities, paths):
     first, second = two_servers(host, default_identities)
-    portal = first.portal(lister(host, first, second))
+    portal = first.portal(listed_with(host, first, second))
     done = iserd(host, "discover", portal, "--toml", "--initiator-name", INITIATOR)
     (export,) = tomllib.loads(done.out)["export"]
     assert len(export["paths"]) == paths and export["identity"]

@@ -9,7 +9,7 @@ import pytest
 from harness import INITIATOR, TARGET, MiB, fio, pattern, wait_until
 from harness.daemon import BINARY, MUTUAL, ONE_WAY, Chap, Daemon, discover, export, iserd, table
 from harness.machine import free_port
-from harness.proxy import IscsiProxy, Pdu, Proxy
+from harness.proxy import IscsiProxy, Pdu, Proxy, lister
 from harness.raw import Raw
 from harness.served import Served
 from harness.tgt import Tgt
@@ -17,19 +17,6 @@ from harness.tgt import Tgt
 NAME = f"{TARGET}/1"
 PORT_A, PORT_B = f"{TARGET}.port-a", f"{TARGET}.port-b"
 FOR_DISCOVERY = Chap("discovery-user", "discovery-secret-3", "portal-user", "portal-secret-444")
-
-
-def lister(host, server, listing):
-    """A portal of `server` whose discovery answers with `listing`, from names to lists of portals."""
-
-    def rewrite(pdu):
-        if pdu.opcode == Pdu.TEXT_REPLY:
-            pdu.data = b""
-            for name, portals in listing.items():
-                addresses = "".join(f"TargetAddress={each.address}:{each.port},1\0" for each in portals)
-                pdu.data += f"TargetName={name}\0{addresses}".encode()
-
-    return IscsiProxy(host, server, rewrite)
 
 
 def nobody(host):
