@@ -79,6 +79,19 @@ def test_a_stopped_lun_is_started(host, tgt, motor):
     assert len(lun.commands(START_UNIT)) == 1
 
 
+def test_tgt_accepts_our_start_unit(host, tgt):
+    """The stop is imitated, but the command and its answer are real."""
+    motor = Motor()
+
+    def script(command):
+        answer = motor(command)
+        return None if command.op == START_UNIT else answer
+
+    daemon = serve(tgt, via=ScriptedLun(host, tgt, script))
+    assert_works(daemon.connect("data"))
+    assert daemon.lines("has been sent START UNIT") and not daemon.lines("START UNIT failed")
+
+
 def test_a_lun_that_refuses_immed_is_started_without(host, tgt):
     motor = Motor()
 
