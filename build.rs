@@ -135,7 +135,13 @@ fn generate_bindings(headers: u64, out: &Path) -> Result<(), Box<dyn Error>> {
         .generate()?
         .write_to_file(&bindings)?;
     // The table's rows and comments are also Rust tokens. src/engine/op.rs has the macro.
-    let table = fs::read_to_string("csrc/include/iserd/operations.def")?;
+    let mut parts = Vec::new();
+    find_files(Path::new("csrc/include/iserd/operations"), &mut parts)?;
+    parts.sort();
+    let table: String = parts
+        .iter()
+        .map(fs::read_to_string)
+        .collect::<Result<_, _>>()?;
     let table = format!("operations! {{\n{table}}}\n");
     fs::write(out.join("operations.rs"), table)?;
     Ok(fs::write(bindings.with_extension("stamp"), stamp)?)

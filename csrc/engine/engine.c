@@ -52,7 +52,7 @@ static int start_thread(struct shard *shard, const struct iserd_engine_config *c
 
 struct iserd_engine *iserd_engine_start(const struct iserd_engine_config *config)
 {
-	uint32_t count = config->simulated ? 1 : config->reactors;
+	uint32_t count = config->reactors;
 	struct iserd_engine *engine = calloc(1, sizeof *engine + count * sizeof engine->shards[0]);
 	if (!engine)
 		return NULL;
@@ -61,7 +61,9 @@ struct iserd_engine *iserd_engine_start(const struct iserd_engine_config *config
 		struct shard *shard = &engine->shards[engine->shard_count];
 		shard->replies = &engine->replies;
 		shard->index = engine->shard_count;
-		shard->reactor = reactor_create(config->simulated, config->poll_time);
+		shard->reactor = config->simulated && shard->index
+					 ? engine->shards[0].reactor
+					 : reactor_create(config->simulated, config->poll_time);
 		if (!shard->reactor) {
 			error = errno;
 			break;
@@ -104,7 +106,8 @@ void iserd_engine_stop(struct iserd_engine *engine)
 			due = step(shard, due);
 	}
 	for (uint32_t index = 0; index < engine->shard_count; index++) {
-		reactor_destroy(engine->shards[index].reactor);
+		if (!index || engine->shards[index].reactor != engine->shards[0].reactor)
+			reactor_destroy(engine->shards[index].reactor);
 		free(engine->shards[index].handles);
 	}
 	reply_queue_destroy(&engine->replies);

@@ -9,7 +9,7 @@ use super::source::IbSessions;
 use super::spec::{self, List, Quantity, TextOr};
 use super::validation::Unique;
 use super::{
-    Chap, Invalid, LunAddress, MAX_BUFFER, MIB, Portal, Source, Transport, credentials,
+    Chap, Invalid, LunAddress, MAX_BUFFER, MAX_QUEUES, MIB, Portal, Source, Transport, credentials,
     parse_duration, source,
 };
 use crate::text::{is_unprintable, quote};
@@ -52,6 +52,26 @@ pub struct ExportOptions {
     pub balance: Balance,
     /// How long a write in doubt blocks its range when it cannot be fenced.
     pub quarantine: Duration,
+    /// How many reactors serve the export, if the engine has as many.
+    pub queues: usize,
+    pub frontend: Frontend,
+}
+
+/// The kernel's driver for an attached device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frontend {
+    Nbd,
+    Ublk,
+}
+
+impl Frontend {
+    /// As the config spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nbd => "nbd",
+            Self::Ublk => "ublk",
+        }
+    }
 }
 
 /// The options that belong to a session, and so to every LUN reached through it.
@@ -144,6 +164,8 @@ impl Default for ExportOptions {
             replay_buffer: 32 * MIB,
             balance: Balance::Failover,
             quarantine: Duration::from_secs(30),
+            queues: 1,
+            frontend: Frontend::Nbd,
         }
     }
 }
@@ -315,7 +337,8 @@ fn options(table: &Field<spec::ExportOptions>, transports: &[Transport]) -> Expo
     ];
     let default = ExportOptions::default();
     let (sizes, waits) = (4 * MIB..=MAX_BUFFER, Duration::ZERO..=LONGEST_WAIT);
-    ExportOptions {
+    let frontends = [Frontend::Nbd, Frontend::Ublk].map(|each| (each.name(), each));
+    let options = ExportOptions {
         session: session(table, transports),
         hold: hold(key!(table.hold)).unwrap_or(default.hold),
         read_only: key!(table.read_only).or(default.read_only),
@@ -323,7 +346,16 @@ fn options(table: &Field<spec::ExportOptions>, transports: &[Transport]) -> Expo
         replay_buffer: (key!(table.replay_buffer).size(sizes)).unwrap_or(default.replay_buffer),
         balance: (key!(table.balance).choice(&balances)).unwrap_or(default.balance),
         quarantine: (key!(table.quarantine).duration(waits)).unwrap_or(default.quarantine),
+        queues: (key!(table.queues).within(1..=MAX_QUEUES)).unwrap_or(default.queues),
+        frontend: (key!(table.frontend).choice(&frontends)).unwrap_or(default.frontend),
+    };
+    if options.queues > 1 && options.durability == Durability::Replay {
+        key!(table.queues).error(
+            "durability = \"replay\" keeps its writes in one order, so it works with one queue only",
+            "remove `queues`, or use durability = \"fua\"",
+        );
     }
+    options
 }
 
 fn hold(field: Field<Quantity>) -> Option<Hold> {

@@ -43,7 +43,8 @@ pub use self::daemon::{
 use self::document::{Document, read_text};
 pub use self::error::{ConfigError, Diagnostic, Invalid, KeyPath, Step};
 pub use self::export::{
-    Balance, Discover, Durability, Export, ExportOptions, Hold, Keys, MAX_PATHS, SessionOptions,
+    Balance, Discover, Durability, Export, ExportOptions, Frontend, Hold, Keys, MAX_PATHS,
+    SessionOptions,
 };
 use self::field::{Field, key};
 pub use self::infiniband::{IbAddress, port_guid};
@@ -56,6 +57,8 @@ pub use self::units::{parse_duration, parse_size};
 use self::validation::Validation;
 pub use crate::proto::chap::{Algorithms, Chap, Credential, Secret};
 
+/// The most reactors that one export or target may use.
+pub const MAX_QUEUES: usize = 32;
 const MIB: u64 = 1 << 20;
 const MAX_BUFFER: u64 = 2048 * MIB;
 

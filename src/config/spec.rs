@@ -90,6 +90,8 @@ pub struct ExportOptions {
     pub replay_buffer: Key<Quantity>,
     pub balance: Key<String>,
     pub quarantine: Key<Quantity>,
+    pub queues: Key<Integer>,
+    pub frontend: Key<String>,
 }
 
 #[derive(Deserialize)]
@@ -114,6 +116,7 @@ pub struct Target {
     pub crc: Key<bool>,
     pub srp_guid: Key<String>,
     pub srp_without_chap: Key<bool>,
+    pub queues: Key<Integer>,
     pub lun: Key<List<Table<Lun>>>,
     pub allow: Key<List<TextOr<Allow>>>,
 }

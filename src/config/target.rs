@@ -13,7 +13,8 @@ use super::ports::Ports;
 use super::spec::{self, Integer, List, Quantity, TextOr};
 use super::validation::Unique;
 use super::{
-    Chap, Invalid, MAX_LUN, Portal, credentials, format_hex_id, parse_hex_id, parse_iscsi_name,
+    Chap, Invalid, MAX_LUN, MAX_QUEUES, Portal, credentials, format_hex_id, parse_hex_id,
+    parse_iscsi_name,
 };
 use crate::text::{escape_path, quote};
 
@@ -43,6 +44,8 @@ pub struct Target {
     /// The SRP target port ID is this, twice.
     pub srp_guid: [u8; 8],
     pub srp_without_chap: bool,
+    /// Over how many reactors its connections are spread, if the engine has as many.
+    pub queues: usize,
     pub luns: Vec<Lun>,
 }
 
@@ -156,6 +159,7 @@ fn target(target: Field<spec::Target>, ports: &mut Ports, taken: &mut Taken) -> 
     let crc = key!(target.crc).or(true);
     let srp_guid = srp_guid(key!(target.srp_guid), name.as_deref(), taken);
     let srp_without_chap = key!(target.srp_without_chap).or(false);
+    let queues = key!(target.queues).within(1..=MAX_QUEUES).unwrap_or(1);
 
     let mut ids = Unique::default();
     let luns = key!(target.lun).sections("target.lun", |table, _| lun(table, &mut ids, taken));
@@ -186,6 +190,7 @@ fn target(target: Field<spec::Target>, ports: &mut Ports, taken: &mut Taken) -> 
         tos,
         srp_guid: srp_guid?,
         srp_without_chap,
+        queues,
         luns,
     })
 }

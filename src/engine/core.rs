@@ -91,9 +91,9 @@ impl Engine {
     }
 
     /// An engine with no thread, whose clock is the current runtime's. Pause that clock.
-    pub fn simulated() -> io::Result<Self> {
+    pub fn simulated(reactors: u32) -> io::Result<Self> {
         let config = sys::iserd_engine_config {
-            reactors: 1,
+            reactors,
             simulated: 1,
             ..Default::default()
         };
@@ -148,9 +148,20 @@ impl Engine {
 
     /// The least loaded reactor. Its load is one higher while the result or a clone of it lives.
     pub fn place(&self) -> Reactor {
+        self.place_apart(&[])
+    }
+
+    /// How many queues an export or target gets that asks for this many: one for each reactor at most.
+    pub fn limit_queues(&self, wanted: usize) -> usize {
+        const _: () = assert!(config::MAX_QUEUES == sys::ISERD_MAX_QUEUES as usize);
+        wanted.min(self.0.loads.len())
+    }
+
+    /// Like [`Self::place`], but not one with these indices, unless there is no other.
+    pub fn place_apart(&self, taken: &[u32]) -> Reactor {
         let (index, load) = (0..)
             .zip(&self.0.loads)
-            .min_by_key(|(_, load)| load.load(Ordering::Relaxed))
+            .min_by_key(|(index, load)| (taken.contains(index), load.load(Ordering::Relaxed)))
             .expect("an engine has a reactor");
         load.fetch_add(1, Ordering::Relaxed);
         Reactor(Arc::new(Placement(Handle::new(self, index, 0))))

@@ -1,4 +1,4 @@
-//! A typed function for each row of `csrc/include/iserd/operations.def`, which documents them.
+//! A typed function for each row in `csrc/include/iserd/operations`, where they are documented.
 //!
 //! For example, the row of `PEER_IN_DOUBT` gives
 //! `fn peer_in_doubt(&Handle, &sys::iserd_write_origin) -> Call<sys::iserd_in_doubt>`.

@@ -43,6 +43,11 @@ impl Volume {
         call.data(name.as_bytes()).await.map(Self)
     }
 
+    /// The core's volume on each queue's reactor. A front end may send any request to any of them.
+    pub fn queues(&self) -> &[Handle] {
+        std::slice::from_ref(&self.0)
+    }
+
     pub fn configure(&self, args: &VolumeArgs) -> Pending<()> {
         op::volume_configure(&self.0, args).send()
     }

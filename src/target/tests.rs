@@ -85,7 +85,7 @@ async fn status_says_why_a_portal_is_down() {
 
 #[tokio::test(start_paused = true)]
 async fn a_simulated_engine_takes_every_portal_on_its_fabric() {
-    let mut service = Service::new(Engine::simulated().unwrap(), None);
+    let mut service = Service::new(Engine::simulated(1).unwrap(), None);
     let listen = ["iscsi://192.0.2.1", "iser+tcp://192.0.2.1"];
     service.apply(&targets(&[("a", &listen)])).await.unwrap();
     let portals = service.status().await.remove(0).portals;
@@ -100,7 +100,7 @@ async fn a_simulated_engine_takes_every_portal_on_its_fabric() {
 
 #[tokio::test(start_paused = true)]
 async fn idle_connections_on_a_fabric_fill_its_backlog_and_are_then_evicted() {
-    let engine = Engine::simulated().unwrap();
+    let engine = Engine::simulated(1).unwrap();
     let mut service = Service::new(engine.clone(), None);
     let described = targets(&[("a", &["iser://192.0.2.1"])]);
     service.apply(&described).await.unwrap();

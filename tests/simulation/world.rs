@@ -167,7 +167,7 @@ impl Drop for World {
 
 impl World {
     pub async fn start(scenario: Scenario) -> Result<Self, Failure> {
-        let engine = Engine::simulated()?;
+        let engine = Engine::simulated(1)?;
         let service = target::Service::new(engine.clone(), None);
         let unmapped = BTreeSet::new();
         let mut world = Self {

@@ -78,6 +78,9 @@ struct iserd_io_stats {
 	uint64_t in_flight;
 };
 
+/* The most reactors that one export or target may use. */
+#define ISERD_MAX_QUEUES 32
+
 struct iserd_engine;
 
 struct iserd_engine_config {
@@ -85,7 +88,8 @@ struct iserd_engine_config {
 	uint32_t cpu_count; /* reactor n is pinned to cpus[n % cpu_count]; 0 pins none */
 	const uint32_t *cpus;
 	uint64_t poll_time; /* nanoseconds, like every time here */
-	uint8_t simulated;  /* no threads and a virtual clock: the caller runs iserd_engine_step */
+	/* No threads: the reactors share one event loop on a virtual clock, which iserd_engine_step turns. */
+	uint8_t simulated;
 };
 
 struct iserd_request {

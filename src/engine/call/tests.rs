@@ -24,7 +24,7 @@ impl Fixture {
         let log = NamedTempFile::new().unwrap();
         let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap()));
         Self {
-            reactor: Engine::simulated().unwrap().place(),
+            reactor: Engine::simulated(1).unwrap().place(),
             bad: sys::iserd_listen_args {
                 protocol: 99,
                 ..Default::default()

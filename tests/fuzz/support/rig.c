@@ -16,7 +16,7 @@ void rig_start(void)
 {
 	if (!rig_peer_reactor)
 		rig_peer_reactor = reactor_create(true, 0);
-	engine = iserd_engine_start(&(struct iserd_engine_config){.simulated = true});
+	engine = iserd_engine_start(&(struct iserd_engine_config){.reactors = 1, .simulated = true});
 	assert(engine && rig_peer_reactor);
 	now = 0;
 	rig_successes = 0;
