@@ -1,4 +1,6 @@
 /* Volumes as objects, and their front ends. */
+#include "engine/volume_ops.h"
+
 #include <errno.h>
 #include <stdlib.h>
 
@@ -14,6 +16,11 @@ struct volume_object {
 	struct iserd_invalidations invalidations;
 	bool invalidations_changed;
 };
+
+struct volume_queue *volume_object_queue(struct volume_object *owner)
+{
+	return &owner->volume.queue;
+}
 
 static struct volume_object *owner_of(struct volume *volume)
 {
