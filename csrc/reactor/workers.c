@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/log.h"
 
@@ -135,6 +136,29 @@ static void *serve(void *argument)
 	return NULL;
 }
 
+bool helper_thread_cpus(cpu_set_t *cpus)
+{
+	return sched_getaffinity(getpid(), sizeof *cpus, cpus) == 0;
+}
+
+int helper_thread_start(void *(*run)(void *argument), void *argument, size_t stack_size)
+{
+	pthread_attr_t attributes;
+	pthread_attr_init(&attributes);
+	pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+	pthread_attr_setstacksize(&attributes, stack_size);
+	cpu_set_t cpus;
+	bool sets_cpus = helper_thread_cpus(&cpus) &&
+			 pthread_attr_setaffinity_np(&attributes, sizeof cpus, &cpus) == 0;
+	pthread_t id;
+	int error = pthread_create(&id, &attributes, run, argument);
+	/* A sandbox may forbid the choice of CPUs. An empty set removes it from the attributes. */
+	if (error && error != EAGAIN && sets_cpus && pthread_attr_setaffinity_np(&attributes, 0, &cpus) == 0)
+		error = pthread_create(&id, &attributes, run, argument);
+	pthread_attr_destroy(&attributes);
+	return error;
+}
+
 /* With the lock held, which keeps the new thread waiting until it has a job. NULL on failure. */
 static struct thread *start_thread(struct thread_pool *pool)
 {
@@ -143,14 +167,7 @@ static struct thread *start_thread(struct thread_pool *pool)
 		return NULL;
 	thread->pool = pool;
 	thread->log = log_get_sink();
-	pthread_attr_t attributes;
-	pthread_t id;
-	pthread_attr_init(&attributes);
-	pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-	pthread_attr_setstacksize(&attributes, STACK_SIZE);
-	int error = pthread_create(&id, &attributes, serve, thread);
-	pthread_attr_destroy(&attributes);
-	if (error) {
+	if (helper_thread_start(serve, thread, STACK_SIZE)) {
 		free(thread);
 		return NULL;
 	}

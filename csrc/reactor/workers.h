@@ -7,6 +7,8 @@
  */
 #pragma once
 
+#include <sched.h>
+
 #include "reactor/reactor.h"
 
 struct workers;
@@ -24,3 +26,8 @@ void workers_destroy(struct workers *workers);
 
 /* On the reactor. Cannot fail and cannot be cancelled. `done` never runs inside this call. */
 void workers_submit(struct workers *workers, struct job *job);
+
+/* Where threads other than reactors may run: the CPUs of the main thread, which iserd never pins. */
+bool helper_thread_cpus(cpu_set_t *cpus);
+/* A detached thread on those CPUs. It would otherwise inherit a reactor's. Returns 0 or an errno value. */
+int helper_thread_start(void *(*run)(void *argument), void *argument, size_t stack_size);

@@ -145,6 +145,14 @@ void ring_submit(struct ring *ring, struct store_request *request)
 	schedule(ring);
 }
 
+/* Optional. Kernels differ in which CPUs they give their workers by default. */
+static void place_kernel_workers(struct io_uring *uring)
+{
+	cpu_set_t cpus;
+	if (helper_thread_cpus(&cpus))
+		(void)io_uring_register_iowq_aff(uring, sizeof cpus, &cpus);
+}
+
 static struct shared_ring *shared_ring_create(struct reactor *reactor)
 {
 	struct shared_ring *shared = malloc(sizeof *shared);
@@ -157,6 +165,7 @@ static struct shared_ring *shared_ring_create(struct reactor *reactor)
 	list_init(&shared->ready);
 	struct io_uring_params parameters = {.flags = IORING_SETUP_CQSIZE, .cq_entries = COMPLETIONS};
 	if (io_uring_queue_init_params(SUBMISSIONS, &shared->uring, &parameters) == 0) {
+		place_kernel_workers(&shared->uring);
 		unsigned limits[2] = {KERNEL_WORKERS, 0};
 		if (io_uring_register_iowq_max_workers(&shared->uring, limits) == 0 &&
 		    watch_start(reactor, &shared->watch, shared->uring.ring_fd, EPOLLIN) == 0)

@@ -11,6 +11,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "reactor/workers.h"
+
 #define DEVICE_FOLDER "/dev/infiniband"
 #define MONITOR_STACK (256 * KIB)
 
@@ -156,13 +158,7 @@ static int start_monitor(void)
 	monitor_fd = epoll_create1(EPOLL_CLOEXEC);
 	if (monitor_fd < 0)
 		return errno;
-	pthread_attr_t attributes;
-	pthread_t thread;
-	pthread_attr_init(&attributes);
-	pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-	pthread_attr_setstacksize(&attributes, MONITOR_STACK);
-	int error = pthread_create(&thread, &attributes, monitor, NULL);
-	pthread_attr_destroy(&attributes);
+	int error = helper_thread_start(monitor, NULL, MONITOR_STACK);
 	if (error) {
 		close(monitor_fd);
 		monitor_fd = -1;

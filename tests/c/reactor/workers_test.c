@@ -124,11 +124,47 @@ static void on_a_virtual_clock_jobs_run_here_and_in_order(void **state)
 	reactor_destroy(reactor);
 }
 
+static cpu_set_t worker_cpus;
+
+static void note_cpus(struct job *job)
+{
+	(void)job;
+	sched_getaffinity(0, sizeof worker_cpus, &worker_cpus);
+}
+
+static void *run_pinned_reactor(void *unused)
+{
+	cpu_set_t one;
+	CPU_ZERO(&one);
+	CPU_SET(sched_getcpu(), &one);
+	assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
+	struct reactor *reactor = reactor_create(false, 0);
+	reactor_thread = pthread_self();
+	finished = 0;
+	chores[0].job = (struct job){.work = note_cpus, .done = done};
+	workers_submit(reactor->workers, &chores[0].job);
+	loop_until(reactor, finished);
+	reactor_destroy(reactor);
+	return unused;
+}
+
+static void workers_do_not_inherit_their_reactors_cpu(void **state)
+{
+	(void)state;
+	cpu_set_t all;
+	pthread_t pinned;
+	assert_int_equal(sched_getaffinity(0, sizeof all, &all), 0);
+	assert_int_equal(pthread_create(&pinned, NULL, run_pinned_reactor, NULL), 0);
+	assert_int_equal(pthread_join(pinned, NULL), 0);
+	assert_true(CPU_EQUAL(&worker_cpus, &all));
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(stalled_jobs_take_no_more_than_their_threads),
 		cmocka_unit_test(stalled_sets_delay_no_other_and_idle_ones_keep_no_thread),
+		cmocka_unit_test(workers_do_not_inherit_their_reactors_cpu),
 		cmocka_unit_test(on_a_virtual_clock_jobs_run_here_and_in_order),
 	};
 	return cmocka_run_group_tests(tests, NULL, NULL);
