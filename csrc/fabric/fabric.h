@@ -38,6 +38,8 @@ struct fabric_work {
 	bool invalidates;
 	/* The peer's answer will show that this Send arrived, so it may finish, out of order, once copied. */
 	bool answered;
+	/* Nothing waits for this Send's `done`, so it may come with that of later work, or 10 ms late. */
+	bool unhurried;
 	/* For a command, how many are in flight; otherwise 0. A deep queue allows a short batching delay. */
 	uint8_t depth;
 	uint32_t head_length, length;
@@ -99,7 +101,7 @@ struct fabric_handler {
 	void (*closed)(struct fabric_conn *conn, const char *reason);
 };
 
-/* `accept`, `reject` and `post` are not called on a connection that is closing. */
+/* `accept`, `reject`, `post` and `hurry` are not called on a connection that is closing. */
 struct fabric_ops {
 	void (*accept)(struct fabric_conn *conn, const struct fabric_params *params);
 	void (*reject)(struct fabric_conn *conn, const uint8_t *private_data, uint32_t length);
@@ -107,6 +109,7 @@ struct fabric_ops {
 	/* Registers the first of `added_arenas`. NULL for a provider that registers nothing. */
 	void (*add_arena)(struct fabric_conn *conn);
 	void (*post)(struct fabric_conn *conn, struct fabric_work *work);
+	void (*hurry)(struct fabric_conn *conn); /* NULL for a provider that ignores `unhurried` */
 	uint32_t (*grant_key)(struct fabric_conn *conn, uint32_t slot, uint8_t *data, uint32_t length,
 			      bool peer_writes);
 	bool (*revoke_key)(struct fabric_conn *conn, uint32_t slot, struct fabric_work *work);
@@ -224,6 +227,13 @@ static inline void fabric_post(struct fabric_conn *conn, struct fabric_work *wor
 		fabric_close(conn, "the peer serves no RDMA Reads, so its data cannot be fetched");
 	if (likely(!fabric_is_closing(conn)))
 		conn->ops->post(conn, work);
+}
+
+/* Something waits for the Sends that were posted as `unhurried` after all. */
+static inline void fabric_hurry(struct fabric_conn *conn)
+{
+	if (conn->ops->hurry && !fabric_is_closing(conn))
+		conn->ops->hurry(conn);
 }
 
 /*

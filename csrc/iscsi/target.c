@@ -67,7 +67,7 @@ struct iscsi_task *iscsi_take_task(struct iscsi_target *target, uint32_t tag, bo
 	struct iscsi_task *task = iscsi_task_of(target_task_take(&target->session, tag));
 	task->in_window = in_window;
 	target->in_window += in_window;
-	task->pdu.work.invalidates = false;
+	task->pdu.work.invalidates = task->pdu.work.unhurried = false;
 	return task;
 }
 

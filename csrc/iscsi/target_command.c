@@ -115,6 +115,7 @@ bool iscsi_send_status(struct target_task *base)
 		/* ExpDataSN counts the Data-In or R2T PDUs that went before. */
 		put_be32(task->pdu.bhs + BHS_DATA_SN, base->outgoing ? task->data_sn : task->r2t_sn);
 		task->pdu.work.invalidates = iscsi_task_conn(task)->peer_wants_invalidation && task->keys;
+		task->pdu.work.unhurried = target_response_is_unhurried(base->session);
 		task->pdu.work.remote_key =
 			task->keys & ISER_READ_KEY_VALID ? task->read_key : task->write_key;
 		length = unlikely(base->disk.sense_length) ? iscsi_wrap_sense(task) : 0;

@@ -24,6 +24,9 @@
  * fill one batch of the socket, even with the default segment length of 8 KiB.
  */
 #define TARGET_SPARES 64
+/* Below both limits a session is far from any shortage of tasks, buffers or room in a LUN's share. */
+#define TARGET_UNHURRIED_COMMANDS 32
+#define TARGET_UNHURRIED_BYTES (256 * KIB)
 
 enum target_task_state {
 	TARGET_FREE,
@@ -243,6 +246,17 @@ static inline void target_command_received(struct target_task *task)
 static inline uint32_t target_command_data_out(const struct target_task *task)
 {
 	return task->disk.direction == SCSI_DATA_OUT ? min32(task->disk.length, task->disk.offered) : 0;
+}
+
+/*
+ * Whether nothing waits for the task and buffer of the command that is being answered. Its response then
+ * needs no completion event of its own, which at a low queue depth saves one of two wake-ups.
+ */
+static inline bool target_response_is_unhurried(const struct target_session *session)
+{
+	return session->active < TARGET_UNHURRIED_COMMANDS &&
+	       session->buffers->claimed < TARGET_UNHURRIED_BYTES && !session->held_count &&
+	       list_is_empty(&session->backlog);
 }
 
 /* An RDMA Read has ended. True if it was the last under way and the command has not been aborted. */

@@ -113,6 +113,8 @@ void target_start_gathering(struct target_task *task)
 	task->state = likely(claim_buffer(task)) ? TARGET_READY : TARGET_CLAIMING;
 	if (likely(task->state == TARGET_READY))
 		return;
+	if (task->session->fabric && !target_session_is_closing(task->session))
+		fabric_hurry(task->session->fabric);
 	target_start_scans(task->session);
 	if (task->buffers->overdue)
 		target_session_wake(task->session);

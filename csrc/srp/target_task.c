@@ -41,6 +41,7 @@ static bool send_reply(struct target_task *base)
 	put_be32(task->reply + SRP_CREDIT_DELTA, credits);
 	task->send = (struct fabric_work){
 		.opcode = FABRIC_SEND,
+		.unhurried = task->base.buffers && target_response_is_unhurried(base->session),
 		.head = task->reply,
 		.head_length = SRP_RESPONSE_SIZE + get_be32(task->reply + SRP_RESPONSE_DATA_LENGTH) +
 			       get_be32(task->reply + SRP_RESPONSE_SENSE_LENGTH),

@@ -368,6 +368,7 @@ static const struct fabric_ops verbs_ops = {
 	.expand = expand_conn,
 	.add_arena = add_arena,
 	.post = verbs_io_post,
+	.hurry = verbs_io_hurry,
 	.grant_key = verbs_io_grant_key,
 	.revoke_key = verbs_io_revoke_key,
 	.close = close_conn,

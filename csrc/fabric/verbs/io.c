@@ -14,6 +14,8 @@
 /* The waits for a first message double between these. */
 #define FIRST_WAKEUP (200 * MILLISECOND)
 #define LAST_WAKEUP (5 * SECOND)
+/* Longer than the kernel's tick, so that a sleep with this timeout seldom reprograms the timer chip. */
+#define REAP_DELAY (10 * MILLISECOND)
 
 struct chain {
 	uint32_t count;
@@ -64,6 +66,7 @@ static void signal_request(struct verbs_io *io, struct chain *chain, struct ibv_
 	request->send_flags |= IBV_SEND_SIGNALED;
 	io->sq.awaited++;
 	io->sq.unsignalled = 0;
+	io->sq.has_unreaped = false;
 	chain->unreported = NULL;
 }
 
@@ -87,8 +90,10 @@ static struct ibv_send_wr *add_request(struct verbs_io *io, struct chain *chain,
 		signal_request(io, chain, chain->unreported);
 	if (is_read || ++io->sq.unsignalled >= io->sq.depth / 2)
 		signal_request(io, chain, request);
-	else if (reported || chain->unreported)
+	else if (chain->unreported || (reported && !work->unhurried))
 		chain->unreported = request;
+	else if (reported)
+		io->sq.has_unreaped = true;
 	return request;
 }
 
@@ -229,6 +234,10 @@ static void ring_doorbell(struct verbs_io *io, struct chain *chain)
 	struct ibv_send_wr *refused = NULL;
 	if (chain->unreported)
 		signal_request(io, chain, chain->unreported);
+	if (io->sq.has_unreaped)
+		timer_start(io->base.reactor, &io->reap_timer, REAP_DELAY);
+	else
+		timer_stop(&io->reap_timer);
 	chain->requests[chain->count - 1].next = NULL;
 	int error = ibv_post_send(io->qp, chain->requests, &refused);
 	/* Some of hns's libraries bind a window and cannot invalidate it. A failed queue pair may refuse
@@ -268,6 +277,30 @@ void verbs_io_post(struct fabric_conn *base, struct fabric_work *work)
 	struct verbs_io *io = container_of(base, struct verbs_io, base);
 	list_append(&io->sq.waiting, &work->node);
 	task_defer(base->reactor, &io->flush);
+}
+
+/* Having a `done` is what gets it signalled. */
+static void on_reaped(struct fabric_work *reaper)
+{
+	(void)reaper;
+}
+
+/* The reaper has no buffer, so it may be posted again before it has completed. */
+void verbs_io_hurry(struct fabric_conn *base)
+{
+	struct verbs_io *io = container_of(base, struct verbs_io, base);
+	bool is_needed = io->sq.has_unreaped;
+	list_for_each(work, &io->sq.waiting, struct fabric_work, node)
+		is_needed = work->unhurried || (is_needed && !work->done);
+	if (!is_needed)
+		return;
+	list_remove(&io->reaper.node);
+	verbs_io_post(base, &io->reaper);
+}
+
+static void on_reap_timer(struct timer *timer)
+{
+	verbs_io_hurry(&container_of(timer, struct verbs_io, reap_timer)->base);
 }
 
 uint32_t verbs_io_grant_key(struct fabric_conn *base, uint32_t slot, uint8_t *data, uint32_t length,
@@ -356,6 +389,7 @@ void verbs_io_start(struct verbs_io *io, bool is_passive, const uint8_t *private
 
 void verbs_io_stop(struct verbs_io *io)
 {
+	timer_stop(&io->reap_timer);
 	timer_stop(&io->wakeup_timer);
 	/* The owners may reuse their work at `closed`, so it must be on no list by then. */
 	while (list_pop(&io->sq.waiting, struct fabric_work, node))
@@ -448,6 +482,8 @@ void verbs_io_init(struct verbs_io *io)
 {
 	io->member.completed = completed;
 	io->flush.run = flush;
+	io->reaper = (struct fabric_work){.opcode = FABRIC_WRITE, .done = on_reaped};
+	io->reap_timer.fire = on_reap_timer;
 	io->wakeup.opcode = FABRIC_WRITE;
 	io->wakeup_timer.fire = send_wakeup;
 	io->wakeup_delay = FIRST_WAKEUP;

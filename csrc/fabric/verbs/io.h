@@ -26,6 +26,7 @@ struct verbs_send_queue {
 	uint8_t *heads, *bounce;
 	struct ibv_mr *mr;
 	bool bounce_busy;
+	bool has_unreaped; /* no signalled request follows the last unhurried Send */
 };
 
 struct verbs_receive {
@@ -70,6 +71,10 @@ struct verbs_io {
 	struct verbs_receive_queue rq;
 	struct verbs_windows windows;
 
+	/* A signalled empty Write, whose completion implies those of the unhurried Sends before it. */
+	struct fabric_work reaper;
+	struct timer reap_timer;
+
 	/* Empty Writes that make a siw listener notice the first message. */
 	struct fabric_work wakeup;
 	struct timer wakeup_timer;
@@ -89,6 +94,7 @@ void verbs_io_stop(struct verbs_io *io);
 
 /* For struct fabric_ops. */
 void verbs_io_post(struct fabric_conn *base, struct fabric_work *work);
+void verbs_io_hurry(struct fabric_conn *base);
 uint32_t verbs_io_grant_key(struct fabric_conn *base, uint32_t slot, uint8_t *data, uint32_t length,
 			    bool peer_writes);
 bool verbs_io_revoke_key(struct fabric_conn *base, uint32_t slot, struct fabric_work *work);

@@ -189,6 +189,39 @@ static void work_queues_beyond_the_devices_depth(void **state)
 	assert_memory_equal(local, remote, count * piece);
 }
 
+static void send_unhurried(struct end_work *work)
+{
+	unsigned before = initiator.messages;
+	end_send(&target, work, "status", NULL, 0);
+	work->work.unhurried = true;
+	loop_until(reactor, initiator.messages > before || initiator.closed);
+}
+
+static void an_unhurried_send_finishes_with_later_work_or_by_a_timer(void **state)
+{
+	(void)state;
+	establish();
+	deliver_marker(&initiator, &target);
+	/* While the reactor's clock stands still, no timer can finish a Send. */
+	reactor->virtual_clock = true;
+	send_unhurried(&works[0]);
+	send_unhurried(&works[1]);
+	deliver_marker(&initiator, &target);
+	assert_false(works[0].rank || works[1].rank);
+	deliver_marker(&target, &initiator);
+	assert_true(works[0].rank && works[1].rank == works[0].rank + 1);
+
+	send_unhurried(&works[2]);
+	fabric_hurry(target.conn);
+	loop_until(reactor, works[2].rank);
+
+	send_unhurried(&works[3]);
+	assert_false(works[3].rank);
+	reactor->virtual_clock = false;
+	loop_until(reactor, works[3].rank);
+	deliver_marker(&initiator, &target);
+}
+
 static void echo(struct fabric_end *end, const uint8_t *message, uint32_t length)
 {
 	(void)message, (void)length;
@@ -447,6 +480,7 @@ int main(int count, char **arguments)
 		TEST(a_port_is_free_once_its_listener_has_stopped),
 		TEST(sends_take_every_route),
 		TEST(work_queues_beyond_the_devices_depth),
+		TEST(an_unhurried_send_finishes_with_later_work_or_by_a_timer),
 		TEST(one_receive_is_enough_and_idleness_is_free),
 		TEST(a_late_first_answer_does_no_harm),
 		TEST(a_target_grows_after_the_login),
