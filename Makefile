@@ -180,7 +180,7 @@ test-c:
 TSAN := -O1 -g1 -fsanitize=thread
 TSAN_OBJECTS := $(patsubst %.c,build/tsan/obj/%.o,$(C_SHARED) tests/c/tsan_shims.c)
 TSAN_PROGRAMS := $(patsubst build/c/%,build/tsan/%,\
-	$(filter build/c/reactor/% build/c/store/% build/c/engine/%,$(C_PROGRAMS)))
+	$(filter build/c/reactor/% build/c/store/% build/c/engine/% %_threads_test,$(C_PROGRAMS)))
 
 build/tsan/obj/%.o: %.c
 	@mkdir -p $(@D)

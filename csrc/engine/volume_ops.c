@@ -141,6 +141,7 @@ void op_volume_set_route(struct call *call, struct volume_object *owner, const s
 	}
 	if (!link || args->invalidations == owner->invalidations.counts[args->index]) {
 		scsi_path_connect(&owner->paths.each[args->index], link, args->lun);
+		volume_set_identity_page(&volume->queue, args->index, call->data, call->data_size);
 		if (link)
 			volume_set_route(&volume->queue, args->index, args->rank);
 	}

@@ -18,7 +18,7 @@ struct load {
 	struct iserd_load_args args;
 	struct buffer buffer;
 	struct random random;
-	uint64_t started_at, sent, places;
+	uint64_t started_at, sent, places, first_place;
 	uint32_t busy_slots;
 	int error;
 	struct iserd_load_result result;
@@ -30,7 +30,7 @@ struct load {
 static void send_next(struct load_slot *slot, uint64_t now)
 {
 	struct load *load = slot->load;
-	uint64_t place = load->args.random ? random_next(&load->random) : load->sent;
+	uint64_t place = load->args.random ? random_next(&load->random) : load->first_place + load->sent;
 	load->sent++;
 	slot->request.block.offset = place % load->places * load->args.size;
 	slot->sent_at = now;
@@ -92,6 +92,8 @@ int load_start(struct volume *volume, const struct iserd_load_args *args,
 			      .busy_slots = slots,
 			      .ended = ended,
 			      .owner = owner};
+	/* Each queue of an export goes through its own part of the disk. */
+	load->first_place = load->places / max32(volume->args.group.size, 1) * volume->args.group.index;
 	if (!pool_take(&volume->queue.peer->data, &load->buffer, (uint32_t)(stride * slots))) {
 		free(load);
 		return ENOBUFS;

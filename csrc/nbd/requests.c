@@ -1,5 +1,6 @@
 /* Reading a client's requests: each is checked, given its buffer, filled, and submitted. */
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -138,9 +139,34 @@ static bool read_payload(struct nbd_client *client, struct nbd_request *request)
 	return !client->payload_left;
 }
 
+/*
+ * A client that gives up this socket sends its requests again on another, which another queue may serve at
+ * any moment. If the socket is still open now that these writes have their claims, every copy comes after
+ * them.
+ */
+static void submit_claimed(struct nbd_client *client, struct list *claimed)
+{
+	struct stream *stream = &client->stream;
+	struct pollfd hangup = {.fd = stream->watch.fd, .events = POLLRDHUP};
+	if (!stream->stopped && !stream->hung_up && poll(&hangup, 1, 0) > 0)
+		nbd_on_hangup(stream);
+	for (struct nbd_request *request; (request = list_pop(claimed, struct nbd_request, node));) {
+		if (likely(!stream->stopped)) {
+			volume_submit(client->base.queue, &request->request);
+		} else {
+			volume_unclaim(client->base.queue, &request->request);
+			nbd_release(request);
+		}
+	}
+}
+
 void nbd_read_requests(struct stream *stream)
 {
 	struct nbd_client *client = nbd_client_of(stream);
+	struct volume_queue *queue = client->base.queue;
+	bool has_other_queues = queue->volume->member;
+	struct list claimed;
+	list_init(&claimed);
 	client_begin_batch(&client->base);
 	while (client->incoming || read_header(client)) {
 		struct nbd_request *request = client->incoming;
@@ -148,11 +174,17 @@ void nbd_read_requests(struct stream *stream)
 			break;
 		client->incoming = NULL;
 		request->request.block.data = request->buffer.data;
-		if (unlikely(request->request.block.error))
+		if (unlikely(request->request.block.error)) {
 			nbd_queue_reply(&request->request.block);
-		else
-			volume_submit(client->base.queue, &request->request);
+		} else if (has_other_queues && block_op_modifies(request->request.block.op)) {
+			volume_claim(queue, &request->request);
+			list_append(&claimed, &request->node);
+		} else {
+			volume_submit(queue, &request->request);
+		}
 	}
+	if (!list_is_empty(&claimed))
+		submit_claimed(client, &claimed);
 	client_end_batch(&client->base);
 }
 

@@ -7,6 +7,8 @@
 #define FUA_BIT 0x08
 #define UNMAP_BIT 0x08
 #define GET_LBA_STATUS 0x12
+#define VITAL_PRODUCT_DATA 0x01
+#define DEVICE_IDENTIFICATION 0x83
 #define UNMAP_LIST_SIZE 24
 #define LBA_STATUS_HEADER 8
 #define LBA_STATUS_DESCRIPTOR 16
@@ -92,7 +94,8 @@ static void on_answer(struct scsi_command *scsi)
 		scsi_path_complete(command, block);
 }
 
-void block_path_submit(struct block_paths *paths, uint32_t index, struct block_command *block)
+static inline struct scsi_path_command *begin_command(struct block_paths *paths, uint32_t index,
+						      struct block_command *block)
 {
 	struct scsi_path *path = &container_of(paths, struct scsi_paths, block)->each[index];
 	struct scsi_path_command *command = (void *)block->driver;
@@ -105,11 +108,31 @@ void block_path_submit(struct block_paths *paths, uint32_t index, struct block_c
 	command->path = path;
 	command->generation = path->generation;
 	block->link = path->link->id;
+	return command;
+}
+
+void block_path_identify(struct block_paths *paths, uint32_t index, struct block_command *block)
+{
+	struct scsi_path_command *command = begin_command(paths, index, block);
+	/* Like that one, it may end early. What it leaves out reads as zeroes. */
+	block->op = BLOCK_STATUS;
+	memset(block->data, 0, block->length);
+	set_data(&command->scsi, ISERD_IO_OTHER, SCSI_DATA_IN, (uint32_t)block->length);
+	command->scsi.cdb[0] = SCSI_INQUIRY;
+	command->scsi.cdb[1] = VITAL_PRODUCT_DATA;
+	command->scsi.cdb[2] = DEVICE_IDENTIFICATION;
+	put_be16(command->scsi.cdb + 3, (uint16_t)block->length);
+	scsi_link_submit(command->path->link, &command->scsi);
+}
+
+void block_path_submit(struct block_paths *paths, uint32_t index, struct block_command *block)
+{
+	struct scsi_path_command *command = begin_command(paths, index, block);
 	if (likely(block->op <= BLOCK_WRITE))
 		build_transfer(&command->scsi, block, paths->disk);
 	else
 		build_other(&command->scsi, block, paths->disk->block_size);
-	scsi_link_submit(path->link, &command->scsi);
+	scsi_link_submit(command->path->link, &command->scsi);
 }
 
 uint32_t block_command_extents(const struct block_command *block, struct block_extent *extents, uint32_t room)

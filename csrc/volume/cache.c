@@ -14,7 +14,10 @@ void cache_configure(struct volume *volume, enum iserd_write_cache before)
 
 bool cache_needs_flush(const struct volume *volume)
 {
-	bool has_written = volume->writes_done != volume->writes_flushed;
+	bool has_written = volume_has_unflushed_writes(volume);
+	/* Another queue may have learned of a cache sooner than this one. */
+	if (has_written && volume->member)
+		return true;
 	return cache_may_hold_writes(volume) && (has_written || !volume->args.read_only);
 }
 

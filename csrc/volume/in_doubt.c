@@ -47,8 +47,10 @@ void in_doubt_add(const struct piece *piece)
 	remove_expired(peer);
 	if (volume->in_doubt_count == VOLUME_IN_DOUBT || !make_room(peer)) {
 		volume->all_in_doubt_until = max64(volume->all_in_doubt_until, expiry);
+		shared_doubts_add(volume, NULL, expiry);
 		return;
 	}
+	shared_doubts_add(volume, command, expiry);
 	volume->in_doubt_count++;
 	peer->in_doubt[peer->in_doubt_count++] =
 		(struct in_doubt_write){.volume = volume,
@@ -77,6 +79,8 @@ uint64_t in_doubt_expiry(const struct volume_request *request)
 	const struct volume *volume = request->volume;
 	struct peer *peer = request->queue->peer;
 	uint64_t expiry = volume->all_in_doubt_until;
+	if (unlikely(volume->member))
+		expiry = max64(expiry, shared_doubts_expiry(request));
 	if (likely(!(volume->in_doubt_count | volume->inherited_count)))
 		return expiry;
 	for (uint32_t index = 0; index < volume->inherited_count; index++)
@@ -108,6 +112,15 @@ static bool is_by(const struct in_doubt_write *write, const struct iserd_write_o
 	return write->origin.link == origin->link && write->origin.volume == origin->volume;
 }
 
+/* NULL if it has closed. */
+static const struct volume *find_volume(const struct peer *peer, uint64_t id)
+{
+	list_for_each(queue, &peer->shares, struct volume_queue, share.node)
+		if (queue->volume->id == id)
+			return queue->volume;
+	return NULL;
+}
+
 void peer_fenced(struct peer *peer, const struct iserd_write_origin *origin)
 {
 	for (uint32_t index = peer->in_doubt_count; index--;) {
@@ -117,15 +130,9 @@ void peer_fenced(struct peer *peer, const struct iserd_write_origin *origin)
 			volume_kick(peer->in_doubt[index].volume);
 		remove_write(peer, index);
 	}
-}
-
-/* NULL if it has closed. */
-static const struct volume *find_volume(const struct peer *peer, uint64_t id)
-{
-	list_for_each(queue, &peer->shares, struct volume_queue, share.node)
-		if (queue->volume->id == id)
-			return queue->volume;
-	return NULL;
+	const struct volume *volume = find_volume(peer, origin->volume);
+	if (volume && volume->member)
+		shared_doubts_fenced(volume, origin->link);
 }
 
 static bool has_write_in_flight(const struct share *share, uint64_t link)

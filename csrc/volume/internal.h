@@ -1,7 +1,7 @@
 /* What the parts of a volume call in each other. */
 #pragma once
 
-#include "volume/volume.h"
+#include "volume/group.h"
 
 /* volume.c */
 /* Has every parked request looked at again, later in this turn. */
@@ -27,8 +27,17 @@ void routes_reconsider(struct volume_queue *queue);
 void routes_probe_meanwhile(struct volume_queue *queue, const struct route *route);
 /* Of the carriers. */
 struct route *routes_least_loaded(struct volume_queue *queue);
-/* Before each new request. After a pause, requests wait until the LUN has been validated again. */
-void routes_confirm_after_pause(struct volume_queue *queue);
+/* The route is up, and its LUN has just shown the volume's disk. */
+void routes_confirm(struct volume_queue *queue, struct route *route);
+
+/* swap_check.c */
+/* Before each new request, if the volume has `swaps_silently`. */
+void swap_check_after_pause(struct volume_queue *queue);
+/* For a piece that has ended ahead of its route's check. Its `done` runs again later. */
+void swap_check_keep(struct piece *piece, const struct block_result *result);
+/* Has those pieces sent again whose route has gone down, or is no longer used. */
+void swap_check_resend_stranded(struct volume_queue *queue);
+void swap_check_destroy(struct volume_queue *queue);
 
 /* health.c */
 /* A command has failed on the route. That alone is not held against it. */
@@ -86,6 +95,8 @@ bool volume_problems_tick(struct volume_queue *queue);
 void request_set_state(struct volume_request *request, enum iserd_request_state state);
 /* Starts the first pass. A write has had its turn, and has any room that it needs in the journal. */
 void request_begin(struct volume_request *request);
+/* The request has no state, and is at its own queue. Gives up all that it holds, and runs `done`. */
+void request_complete(struct volume_request *request);
 void request_piece_ended(struct volume_request *request);
 void request_resume_parked(struct volume_queue *queue);
 /* Sends what it can. It never ends the request: with nothing in flight, the request is left waiting. */
@@ -94,6 +105,8 @@ void request_advance(struct volume_request *request);
 /* writers.c */
 void writers_join(struct volume_request *request);
 void writers_leave(struct volume_request *request);
+/* Begins the writes that those of other queues no longer block. */
+void writers_recheck(struct volume *volume);
 
 /* in_doubt.c */
 void in_doubt_add(const struct piece *piece);
@@ -151,6 +164,8 @@ void lost_writes_add(void *queue);
 void lost_writes_suspect(struct volume_request *flush, bool is_suspected);
 /* A target need not report a failed flush twice, so a failure that no client saw is kept for them. */
 void lost_writes_flush_failed(struct volume_request *flush);
+/* For a flush that has succeeded. Writes that await one start over if another queue has met an error. */
+void lost_writes_catch_up(struct volume *volume);
 /* Fails a client's flush if a write was lost that no flush had reported when this one was submitted. */
 void lost_writes_report(struct volume_request *flush);
 
@@ -173,6 +188,15 @@ void journal_replay_if_due(struct volume *volume);
 static inline bool volume_keeps_journal(const struct volume *volume)
 {
 	return volume->args.durability == ISERD_DURABILITY_REPLAY;
+}
+
+/* Sets a counter that several queues share, unless it is higher. Returns what it was. */
+static inline uint64_t raise_to(_Atomic uint64_t *counter, uint64_t value)
+{
+	uint64_t old = *counter;
+	while (old < value && !atomic_compare_exchange_weak(counter, &old, value))
+		;
+	return old;
 }
 
 /* Whether the request shares a block with this range of bytes. */

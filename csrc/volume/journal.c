@@ -109,8 +109,8 @@ int journal_flushed(struct volume *volume, uint64_t covered)
 		volume_suspect_restart(volume);
 		return EIO;
 	}
-	volume->lost_writes.replays = 0;
-	volume->writes_flushed = max64(volume->writes_flushed, covered);
+	journal->replays_after_loss = 0;
+	raise_to(&volume->counts->flushed, covered);
 	for (struct journal_record *record;
 	     (record = list_first(&journal->list, struct journal_record, node)) &&
 	     record->number <= covered;) {

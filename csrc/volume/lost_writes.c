@@ -9,24 +9,46 @@
 /* After this many replays that no flush has confirmed, the store is taken to refuse the writes. */
 #define MOST_REPLAYS 3
 
+static void tell_owners(struct volume *volume)
+{
+	volume->changed(volume);
+	if (volume->member)
+		group_tell(volume->member, ALL_QUEUES, NEWS_LOST_WRITES);
+}
+
 static void count_loss(struct volume *volume)
 {
-	volume->lost_writes.count++;
+	volume->counts->losses++;
 	volume_problems_note_lost_write(&volume->queue);
-	volume->changed(volume);
+	tell_owners(volume);
+}
+
+/* The caller changes this queue's epoch. The others do that in lost_writes_catch_up. */
+static void count_error(struct volume *volume)
+{
+	volume->counts->errors++;
+	volume->errors_seen++;
+}
+
+void lost_writes_catch_up(struct volume *volume)
+{
+	uint32_t errors = volume->counts->errors;
+	volume->epoch += errors != volume->errors_seen;
+	volume->errors_seen = errors;
 }
 
 static void lose_writes(struct volume *volume, const char *sign)
 {
 	bool has_copies = !list_is_empty(&volume->journal.list);
-	if (has_copies && volume->lost_writes.replays == MOST_REPLAYS) {
+	if (has_copies && volume->journal.replays_after_loss == MOST_REPLAYS) {
 		journal_give_up(&volume->journal);
 		volume_problems_note_lost_write(&volume->queue);
 		volume_warn(volume, "the target keeps losing writes that it has acknowledged; flushes fail");
 		return;
 	}
+	count_error(volume);
 	if (has_copies)
-		volume->lost_writes.replays++;
+		volume->journal.replays_after_loss++;
 	else
 		count_loss(volume);
 	volume_warn(volume, "the target %s; %s", sign,
@@ -48,10 +70,10 @@ void lost_writes_suspect(struct volume_request *flush, bool is_suspected)
 		return;
 	flush->retries.has_flush_error = is_suspected;
 	if (is_suspected)
-		volume->lost_writes.suspected++;
+		volume->counts->suspected++;
 	else
-		volume->lost_writes.suspected--;
-	volume->changed(volume);
+		volume->counts->suspected--;
+	tell_owners(volume);
 }
 
 void lost_writes_flush_failed(struct volume_request *flush)
@@ -60,19 +82,25 @@ void lost_writes_flush_failed(struct volume_request *flush)
 	bool is_clients_flush = flush->origin == FROM_CLIENT && flush->block.op == BLOCK_FLUSH;
 	if (flush->origin == FROM_OWNER)
 		count_loss(volume);
-	if (flush->origin != FROM_OWNER && !is_clients_flush && volume->writes_done != volume->writes_flushed)
+	if (flush->origin != FROM_OWNER && !is_clients_flush && volume_has_unflushed_writes(volume)) {
 		lose_writes(volume, "has failed a flush that no client asked for, and may have lost writes");
-	else
-		volume->epoch++; /* the error may be that of a write that awaits its own flush */
+	} else {
+		/* The error may be that of a write that awaits its own flush. */
+		count_error(volume);
+		volume->epoch++;
+	}
 	lost_writes_suspect(flush, false);
 }
 
 void lost_writes_report(struct volume_request *flush)
 {
-	struct lost_writes *lost = &flush->volume->lost_writes;
-	if (flush->losses_reported == lost->count)
+	struct write_counts *counts = flush->volume->counts;
+	uint32_t losses = counts->losses;
+	if (flush->losses_reported == losses)
 		return;
-	lost->reported = lost->count;
+	/* If another queue has just stored a higher count, one more flush fails. None is spared that should.
+	 */
+	counts->losses_reported = losses;
 	flush->block.error = EIO;
-	flush->volume->changed(flush->volume);
+	tell_owners(flush->volume);
 }

@@ -102,8 +102,9 @@ static enum piece_action on_success(struct piece *piece)
 		if (action != PIECE_DONE)
 			return action;
 		/* Another flush may have taken the error that this one should have met. */
-		if (piece->request->volume->lost_writes.suspected)
+		if (piece->request->volume->counts->suspected)
 			return PIECE_RETRY;
+		lost_writes_catch_up(piece->request->volume);
 		resend_writes_if_moved(piece);
 		cache_flushed(piece);
 	} else {

@@ -57,6 +57,7 @@ static inline void send_piece(struct piece *piece, enum block_op op, uint8_t *da
 						 : queue->best;
 	piece->route = route;
 	piece->sent_at = queue->reactor->now;
+	piece->is_ahead_of_check = route->unconfirmed;
 	list_append(&route->pieces, &piece->in_route);
 	piece->command.urgent = is_retry;
 	piece->command.op = op;
@@ -116,6 +117,10 @@ static void on_command_done(struct block_command *command, const struct block_re
 	struct piece *piece = container_of(command, struct piece, command);
 	const struct volume_request *request = piece->request;
 	bool has_moved_data = result->outcome == BLOCK_DONE && command->op <= BLOCK_WRITE;
+	if (unlikely(piece->is_ahead_of_check)) {
+		swap_check_keep(piece, result);
+		return;
+	}
 	list_remove(&piece->in_route);
 	if (likely(has_moved_data)) {
 		struct pace *pace = &piece->route->paces[command->op];
@@ -171,8 +176,10 @@ static bool ensure_free_piece(struct share *share)
 static bool serve_without_target(struct volume_request *request)
 {
 	const struct volume *volume = request->volume;
+	/* Counted first: another queue may acknowledge a write right after the check. */
+	uint64_t writes = request->op == BLOCK_FLUSH ? volume_writes_done(volume) : 0;
 	if (request->op == BLOCK_FLUSH && !cache_needs_flush(volume) && !request->retries.has_flush_error)
-		request->covers = volume->writes_done;
+		request->covers = writes;
 	else if (request->op == BLOCK_STATUS && !volume->args.thin)
 		report_all_as_data(&request->block);
 	else if (request->op != BLOCK_TRIM || limits_method(request) != METHOD_NONE)
@@ -247,7 +254,7 @@ __attribute__((noinline)) static bool issue_any(struct volume_request *request)
 	if (plan.most_scratch) {
 		send_from_scratch(piece);
 	} else if (op == BLOCK_FLUSH) {
-		request->covers = volume->writes_done;
+		request->covers = volume_writes_done(volume);
 		piece->times_turned_off = volume->cache.times_turned_off;
 		send_piece(piece, op, NULL);
 	} else {

@@ -47,12 +47,11 @@ inline void request_set_state(struct volume_request *request, enum iserd_request
 		list_append(list_of(request, state), &request->node);
 }
 
-static inline void finish(struct volume_request *request)
+inline void request_complete(struct volume_request *request)
 {
 	struct volume *volume = request->volume;
 	struct volume_queue *queue = request->queue;
 	struct block_request *block = &request->block;
-	request_set_state(request, REQUEST_IDLE);
 	if (list_is_linked(&request->in_writers)) {
 		volume->writes_done +=
 			!block->error && request->commit == COMMIT_LATER && cache_may_hold_writes(volume);
@@ -71,11 +70,21 @@ static inline void finish(struct volume_request *request)
 	block->done(block);
 }
 
+static inline void finish(struct volume_request *request)
+{
+	request_set_state(request, REQUEST_IDLE);
+	if (unlikely(request->home))
+		forward_return(request);
+	else
+		request_complete(request);
+}
+
 /* What keeps the request from sending, or else ISERD_AWAITS_TARGET. Sets `until` if time ends that wait. */
 static inline enum iserd_request_state obstacle(const struct volume_request *request, uint64_t *until)
 {
 	const struct volume_queue *queue = request->queue;
-	if (unlikely(!queue->best || queue->confirming))
+	if (unlikely(!queue->best) ||
+	    (unlikely(queue->confirming) && !(queue->reads_ahead && request->op == BLOCK_READ)))
 		return ISERD_AWAITS_PATH;
 	if (unlikely(request->volume->journal.is_incomplete) && request->origin != FROM_REPLAY &&
 	    (request->volume->journal.next || journal_forbids_read(request)))
@@ -216,8 +225,13 @@ static int reason_to_give_up(const struct volume_request *request)
 	const struct volume *volume = request->volume;
 	if (volume->closing)
 		return ESHUTDOWN;
-	if (!queue->best)
-		return queue->hold_expired || volume->args.refuse_waits ? EIO : 0;
+	if (!queue->best) {
+		/* Whether a flush's error was the route's fault can be found out on that route only. */
+		bool is_hopeless =
+			volume->member ? !group_may_serve(volume->member) || request->retries.has_flush_error
+				       : queue->hold_expired;
+		return is_hopeless || volume->args.refuse_waits ? EIO : 0;
+	}
 	bool is_refused =
 		volume->journal.next ? volume->journal.retries.are_exhausted : journal_forbids_read(request);
 	if (!is_refused || request->origin == FROM_REPLAY)
@@ -245,6 +259,8 @@ void request_resume_parked(struct volume_queue *queue)
 			finish(request);
 			continue;
 		}
+		if (!queue->best && queue->volume->member && forward_request(request))
+			continue;
 		uint64_t until = FOREVER;
 		enum iserd_request_state state = obstacle(request, &until);
 		if (is_outage(request->state) && !is_outage(state)) {
@@ -284,7 +300,7 @@ static inline void prepare(struct volume_queue *queue, struct volume_request *re
 	if (block->op == BLOCK_FLUSH) {
 		request->start = request->furthest = 0;
 		request->end = 1;
-		request->losses_reported = volume->lost_writes.reported;
+		request->losses_reported = volume->counts->losses_reported;
 	} else if (block->op == BLOCK_TRIM) {
 		request->start = align_up(request->start, volume->args.block_size);
 		request->end = max64(align_down(request->end, volume->args.block_size), request->start);
@@ -332,10 +348,11 @@ void volume_submit(struct volume_queue *queue, struct volume_request *request)
 {
 	struct volume *volume = queue->volume;
 	if (unlikely(volume->args.swaps_silently))
-		routes_confirm_after_pause(queue);
+		swap_check_after_pause(queue);
 	request->block.error = volume_check(volume, &request->block);
 	prepare(queue, request, FROM_CLIENT);
 	if (unlikely(request->block.error || request->start == request->end)) {
+		volume_unclaim(queue, request);
 		park(request);
 	} else if (block_op_modifies(request->op)) {
 		request->commit = commit_for(volume, &request->block);

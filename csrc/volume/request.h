@@ -25,7 +25,7 @@
  *
  *   State      `node` is in                 Ended by
  *   ADMISSION  volume->unadmitted           an earlier write leaving `writers`
- *   OVERLAP    no list                      the last earlier write to its blocks
+ *   OVERLAP    no list                      the last earlier write to its blocks, on any queue
  *   JOURNAL    no list                      the journal's pool granting `record`
  *   PIECE      the share's piece_waiters    another request's piece ending
  *   TARGET     no list                      its last piece ending
@@ -35,6 +35,7 @@
 
 #include "base/arena.h"
 #include "block/path.h"
+#include "volume/ranges.h"
 
 /* The state before submission and after `done`. It has no gauge. */
 #define REQUEST_IDLE ISERD_REQUEST_STATES
@@ -105,6 +106,7 @@ struct volume_request {
 	struct block_request block;
 	struct volume *volume;
 	struct volume_queue *queue;
+	struct group_member *home; /* NULL unless another queue has passed it on; see forward.c */
 	enum iserd_request_state state;
 	enum request_origin origin;
 	enum block_op op; /* that of `block`, or BLOCK_FLUSH while a write sends its own flush */
@@ -118,18 +120,21 @@ struct volume_request {
 	uint64_t furthest;   /* the furthest start of a pass: getting beyond it is progress */
 	uint64_t epoch;      /* the volume's, when this pass began */
 	uint32_t pieces;     /* in flight */
+	bool has_ended;      /* on its way home: it needs no other pass */
 	struct request_retries retries;
 	struct request_failure failure;
 	struct trial trial;
 
 	/* For a write. */
 	struct list_node in_writers;
-	uint32_t blockers, blocked; /* the overlapping writes before it, and after it */
-	struct buffer record;       /* its place in the journal */
+	uint32_t blockers, blocked;  /* the overlapping writes before it, and after it */
+	struct buffer record;        /* its place in the journal */
+	struct list_node in_blocked; /* while it waits for a write of another queue */
+	struct range_claim claim;    /* only in a group */
 
 	/* For a flush. */
-	uint64_t covers;          /* `writes_done` when it was sent */
-	uint32_t losses_reported; /* `lost_writes.reported` when it was submitted */
+	uint64_t covers;          /* volume_writes_done() when it was sent */
+	uint32_t losses_reported; /* `losses_reported` when it was submitted */
 	struct flush_error flush_error;
 };
 
@@ -144,4 +149,6 @@ struct piece {
 	struct buffer scratch;     /* for a partial block, the path's list, or data from outside the arena */
 	uint64_t epoch;            /* the volume's, when the piece was cut */
 	uint32_t times_turned_off; /* for a flush: the cache's, when it was sent */
+	bool is_ahead_of_check;    /* a read on an unconfirmed route; see swap_check.c */
+	const struct block_result *unchecked; /* its answer, while that waits for the check */
 };

@@ -11,7 +11,7 @@
  */
 #pragma once
 
-#include "base/list.h"
+#include "base/arena.h"
 #include "block/path.h"
 
 /* A read or write that takes this long is reason to compare its route with the others. */
@@ -47,6 +47,19 @@ struct route_test {
 	bool failed; /* the last one did */
 };
 
+#define SWAP_CHECK_SIZE ARENA_PAGE
+
+/* The check for another disk behind the LUN. See swap_check.c. */
+struct swap_check {
+	uint8_t *page; /* how the LUN named itself when it was validated; NULL if that takes a whole probe */
+	uint32_t page_size;
+	bool is_awaited;  /* it has been sent, and the route has stayed up */
+	bool has_answers; /* some of the route's pieces wait for it */
+	struct volume_queue *queue;
+	struct buffer buffer; /* has data while the command is in flight */
+	struct block_command command;
+};
+
 /* The I/O of a route that lags goes to another one for a moment, to see whether that does better. */
 struct comparison {
 	bool running;
@@ -77,7 +90,7 @@ struct route {
 	uint32_t index, rank;
 	bool up;
 	bool wrote;         /* since its link was last lost */
-	bool unconfirmed;   /* it carries nothing until it is set again */
+	bool unconfirmed;   /* since a pause in I/O, the LUN has not shown that it is the same disk */
 	struct list pieces; /* in flight, oldest first */
 	struct pace paces[BLOCK_WRITE + 1];
 	uint64_t up_at;
@@ -85,6 +98,7 @@ struct route {
 	uint32_t quiet_ticks;   /* in a row, in which it had pieces and served no read or write */
 	struct health health;
 	struct route_test test;
+	struct swap_check swap_check;
 };
 
 /* For sets of routes. */

@@ -5,11 +5,6 @@
 
 /* The time that validating a path or logging in again may take. That is no outage, even if `hold` is 0. */
 #define PROBE_GRACE (10 * SECOND)
-/*
- * A target that swaps disks silently refuses commands while the LUN is unmapped, which takes longer than
- * this. So a swap can go unnoticed only during a longer pause in I/O, and then the routes are probed first.
- */
-#define LONGEST_TRUSTED_PAUSE (500 * MILLISECOND)
 /* Between probes that failed commands ask for, while their path stays up. */
 #define PROBE_INTERVAL (5 * SECOND)
 
@@ -24,15 +19,18 @@ enum grade {
 static void on_hold_expired(struct timer *timer)
 {
 	struct volume_queue *queue = container_of(timer, struct volume_queue, hold_timer);
-	log_error("export %s: no path for longer than hold; I/O fails until one returns",
-		  queue->volume->name);
 	queue->hold_expired = true;
+	group_publish_routes(queue);
+	if (!queue->volume->member || !group_may_serve(queue->volume->member))
+		log_error("export %s: no path for longer than hold; I/O fails until one returns",
+			  queue->volume->name);
 	volume_kick(queue->volume);
 }
 
 void routes_start_hold(struct volume_queue *queue, uint64_t at_least)
 {
 	queue->hold_expired = false;
+	group_publish_routes(queue);
 	if (!queue->volume->closing)
 		timer_start(queue->reactor, &queue->hold_timer, max64(queue->volume->args.hold, at_least));
 }
@@ -61,7 +59,7 @@ bool routes_prefer(const struct volume_queue *queue, const struct route *route, 
 	return route->rank < other->rank;
 }
 
-/* Sets `best`, `carriers`, `confirming` and `avoided`. */
+/* Sets `best`, `carriers`, `confirming`, `reads_ahead` and `avoided`. */
 static void choose_carriers(struct volume_queue *queue)
 {
 	struct route *best = NULL;
@@ -71,12 +69,14 @@ static void choose_carriers(struct volume_queue *queue)
 	queue->best = best;
 	queue->carriers = 0;
 	queue->confirming = false;
+	queue->reads_ahead = true;
 	uint8_t avoided = 0;
 	for_each_route(route, queue) {
 		if (route == best ||
 		    (route->up && grade_of(route) == GRADE_WELL && route->rank == best->rank)) {
 			queue->carriers |= route_bit(route);
 			queue->confirming |= route->unconfirmed;
+			queue->reads_ahead &= !route->unconfirmed || route->swap_check.is_awaited;
 		} else if (route->health.state == ROUTE_SICK) {
 			avoided |= route_bit(route);
 		}
@@ -94,6 +94,7 @@ static void choose_best(struct volume_queue *queue, uint64_t grace)
 	if (queue->best) {
 		timer_stop(&queue->hold_timer);
 		queue->hold_expired = false;
+		group_publish_routes(queue);
 	} else if (had_one) {
 		routes_start_hold(queue, grace);
 	}
@@ -145,10 +146,13 @@ void volume_suspect_restart(struct volume *volume)
 static void report_unflushed(struct volume_queue *queue)
 {
 	struct volume *volume = queue->volume;
-	uint64_t count = volume->writes_done - max64(volume->writes_flushed, volume->writes_reported);
-	if (!count || !cache_may_hold_writes(volume) || volume_keeps_journal(volume))
+	if (!cache_may_hold_writes(volume) || volume_keeps_journal(volume))
 		return;
-	volume->writes_reported = volume->writes_done;
+	uint64_t done = volume_writes_done(volume);
+	uint64_t count = done - min64(done, max64(volume->counts->flushed,
+						  raise_to(&volume->counts->warned_of, done)));
+	if (!count)
+		return;
 	queue->stats.unflushed_writes += count;
 	log_warn("export %s: %" PRIu64 " acknowledged writes were unflushed when a path went down; if the "
 		 "target restarted they may be lost (durability = \"fua\" or \"replay\" prevents that)",
@@ -160,7 +164,7 @@ static void on_path_down(void *user, uint32_t index, enum block_path_end why)
 	struct volume_queue *queue = user;
 	struct route *route = &queue->routes[index];
 	INVARIANT(route->up);
-	route->up = false;
+	route->up = route->swap_check.is_awaited = false;
 	health_route_down(queue, route, why == PATH_LOST);
 	if (route->wrote && (why == PATH_LOST || why == PATH_LOGGED_OUT)) {
 		route->wrote = false;
@@ -173,36 +177,32 @@ static void on_path_down(void *user, uint32_t index, enum block_path_end why)
 		queue->volume->invalidated(queue->volume, index);
 }
 
-void routes_confirm_after_pause(struct volume_queue *queue)
+void routes_confirm(struct volume_queue *queue, struct route *route)
 {
-	if (!queue->requests && queue->reactor->now - queue->active_at >= LONGEST_TRUSTED_PAUSE) {
-		for_each_route(route, queue) {
-			if (route->up && !route->unconfirmed) {
-				route->unconfirmed = true;
-				queue->volume->invalidated(queue->volume, route->index);
-			}
-		}
-		choose_best(queue, 0);
-	}
-	queue->active_at = queue->reactor->now;
+	if (route->unconfirmed)
+		queue->active_at = queue->reactor->now;
+	route->unconfirmed = false;
+	route->health.unconfirmed_ticks = 0;
+	choose_best(queue, 0);
 }
 
 void volume_set_route(struct volume_queue *queue, uint32_t index, uint32_t rank)
 {
 	struct route *route = &queue->routes[index];
 	bool was_down = !route->up;
-	if (was_down || route->unconfirmed)
-		queue->active_at = queue->reactor->now;
 	if (was_down) {
+		queue->active_at = queue->reactor->now;
 		/* The target may run another release by now. */
 		queue->volume->cache.lacks_flush = false;
 		volume_suspect_restart(queue->volume);
 	}
 	route->rank = rank;
 	route->up = true;
-	route->unconfirmed = false;
-	route->health.unconfirmed_ticks = 0;
-	choose_best(queue, 0);
+	/* The owner knows nothing of a swap check, so its word may date from before the pause. */
+	if (route->swap_check.is_awaited)
+		choose_best(queue, 0);
+	else
+		routes_confirm(queue, route);
 	if (was_down)
 		health_route_up(queue, route);
 }

@@ -36,7 +36,7 @@ static void send_last_flush(struct volume *volume)
 {
 	volume->last_flush_sent = true;
 	volume->last_flush.block = (struct block_request){.op = BLOCK_FLUSH, .done = on_last_flush};
-	if (volume->writes_flushed == volume->writes_done)
+	if (!volume_has_unflushed_writes(volume))
 		on_last_flush(&volume->last_flush.block);
 	else
 		volume_submit_internal(volume, &volume->last_flush, FROM_OWNER);
@@ -52,6 +52,7 @@ static void release(struct volume *volume)
 	timer_stop(&queue->tick);
 	timer_stop(&volume->limits.timer);
 	in_doubt_release(volume);
+	swap_check_destroy(queue);
 	share_destroy(queue);
 	journal_destroy(&volume->journal);
 	free(volume->name);
@@ -62,12 +63,13 @@ static void on_kick(struct task *task)
 {
 	struct volume_queue *queue = container_of(task, struct volume_queue, kick_task);
 	struct volume *volume = queue->volume;
+	swap_check_resend_stranded(queue);
 	journal_replay_if_due(volume);
 	request_resume_parked(queue);
 	share_kick(queue);
-	if (queue->requests)
+	if (queue->requests || queue->forwarded)
 		return;
-	if (volume->closing && list_is_empty(&queue->clients) && !queue->tests) {
+	if (volume->closing && list_is_empty(&queue->clients) && !queue->tests && group_leave(volume)) {
 		release(volume);
 		volume->closed(volume);
 	} else if (volume->draining && !volume->closing && !volume->last_flush_sent) {
@@ -103,10 +105,11 @@ int volume_init(struct volume *volume, struct peer *peer, struct block_paths *pa
 {
 	volume->args = *args;
 	volume->was_writable = !args->read_only;
-	volume->lost_writes.count = args->lost_write;
+	volume->counts = &volume->own_counts;
 	cache_configure(volume, args->write_cache);
 	list_init(&volume->writers);
 	list_init(&volume->unadmitted);
+	list_init(&volume->blocked);
 	limits_configure(volume);
 	struct volume_queue *queue = &volume->queue;
 	*queue = (struct volume_queue){
@@ -121,8 +124,12 @@ int volume_init(struct volume *volume, struct peer *peer, struct block_paths *pa
 	int error = share_init(queue);
 	if (!error)
 		error = volume->name ? journal_init(volume) : ENOMEM;
+	if (!error)
+		error = group_join(volume);
 	if (error)
 		release(volume);
+	else if (args->lost_write)
+		volume->counts->losses = 1;
 	return error;
 }
 
@@ -134,6 +141,7 @@ void volume_configure(struct volume *volume, const struct iserd_volume_args *arg
 	if (old.durability == ISERD_DURABILITY_REPLAY || args->durability == ISERD_DURABILITY_REPLAY)
 		volume->args.durability = old.durability;
 	volume->args.replay_size = old.replay_size;
+	volume->args.group = old.group;
 	volume->was_writable |= !args->read_only;
 	cache_configure(volume, old.write_cache);
 	limits_configure(volume);
@@ -167,7 +175,7 @@ void volume_close(struct volume *volume)
 	volume->closing = true;
 	for_each_route(route, &volume->queue) {
 		/* A test on a mute route would otherwise keep the volume until it times out. */
-		if (route->up && route->test.in_flight)
+		if (route->up && (route->test.in_flight || route->swap_check.is_awaited))
 			block_path_withdraw(volume->queue.paths, route->index);
 		block_path_close(volume->queue.paths, route->index);
 	}

@@ -2,9 +2,9 @@
  * A remote disk as a block device that outlives its links. Clients (client.h) submit requests (request.h)
  * to a queue, which carries them out over its paths (block/path.h).
  *
- * A volume has one queue, so nothing is locked. They are still two structs, to allow for a queue on each
- * core: struct volume_queue holds the routes, clients and waiting requests, and struct volume the order of
- * writes, the journal and all else that several queues would have to share.
+ * A volume belongs to one reactor. struct volume_queue holds its routes, clients and waiting requests, and
+ * struct volume what is known of the disk and its writes. An export with several queues has a volume for
+ * each, and group.h has what those share.
  */
 #pragma once
 
@@ -35,17 +35,19 @@ struct volume_queue {
 	struct route *best; /* NULL if no route is up */
 	uint8_t carriers;   /* the routes that get new commands: `best`, and those as good */
 	uint8_t avoided;    /* the other routes that are sick */
-	uint32_t tests;     /* in flight */
+	uint32_t tests;     /* test READs and swap checks in flight */
 	uint64_t test_offset;
 	uint64_t next_probe_at;
 	struct timer tick; /* runs while there are requests, problems or routes to check */
 	struct problems problems;
 	struct timer hold_timer;
 	bool hold_expired;
-	bool confirming;    /* a route that would be used is unconfirmed */
+	/* A route that would be used is unconfirmed; and every such route takes reads meanwhile. */
+	bool confirming, reads_ahead;
 	uint64_t active_at; /* the last request; kept only with `swaps_silently` */
 
 	uint32_t requests, pieces;
+	uint32_t forwarded; /* its requests that other queues have now */
 	struct list parked;
 	struct task kick_task;
 	struct timer kick_timer;
@@ -75,6 +77,7 @@ struct journal {
 	bool is_incomplete; /* the replay has not ended, or has failed */
 	struct volume_request replay, flush;
 	struct replay_retries retries;
+	uint32_t replays_after_loss; /* since the last flush that succeeded */
 };
 
 /* What is known about the LUN's write cache, besides what `args` says now. */
@@ -100,15 +103,19 @@ struct limits {
 	struct timer timer;                       /* to forget what is learned */
 };
 
-/* Acknowledged writes that the target has lost. */
-struct lost_writes {
-	uint32_t count, reported;
-	uint32_t replays;   /* since the last flush that succeeded */
-	uint32_t suspected; /* flushes with `has_flush_error`, which may yet turn out to be a path's fault */
+/* What has become of an export's acknowledged writes. All its queues use the same one. */
+struct write_counts {
+	/* Values of volume_writes_done(): what a flush has covered, and what the log has called unflushed. */
+	_Atomic uint64_t flushed, warned_of;
+	/* How often the target has lost some, and how many of those times a client's flush has reported. */
+	_Atomic uint32_t losses, losses_reported;
+	_Atomic uint32_t suspected; /* flushes with `has_flush_error`, which may yet be a path's fault */
+	_Atomic uint32_t errors;    /* losses and failed flushes; each may concern a write on any queue */
 };
 
 struct volume {
 	struct volume_queue queue;
+	struct group_member *member; /* NULL if the export has one queue */
 	struct iserd_volume_args args;
 	struct limits limits;
 	char *name;
@@ -118,15 +125,17 @@ struct volume {
 	struct list writers; /* admitted writes, in order of arrival */
 	uint32_t writer_count;
 	struct list unadmitted;
+	struct list blocked; /* writes that wait only for those of other queues */
 
 	uint32_t in_doubt_count; /* its entries in the peer's table */
 	uint32_t inherited_count;
 	struct iserd_range *inherited; /* the in-doubt writes of an earlier volume or daemon */
 	uint64_t all_in_doubt_until;   /* set when it had too many to list */
 
-	uint64_t writes_done, writes_flushed, writes_reported;
+	uint64_t writes_done; /* its own part of volume_writes_done() */
+	struct write_counts *counts, own_counts;
+	uint32_t errors_seen; /* of those in `counts` */
 	struct cache cache;
-	struct lost_writes lost_writes;
 	struct journal journal;
 	uint64_t warned_at;
 
@@ -144,7 +153,9 @@ struct volume {
 /* Whether the target has lost a write, or may have, and no client's flush has reported that yet. */
 static inline bool volume_has_lost_write(const struct volume *volume)
 {
-	return volume->lost_writes.count != volume->lost_writes.reported || volume->lost_writes.suspected;
+	const struct write_counts *counts = volume->counts;
+	/* In this order, since a suspicion is lifted only after its loss has been counted. */
+	return counts->suspected || counts->losses != counts->losses_reported;
 }
 
 /* `volume` is zeroed, and `paths` lives until `closed`. Returns 0 or an errno value. */
@@ -153,6 +164,8 @@ int volume_init(struct volume *volume, struct peer *peer, struct block_paths *pa
 void volume_configure(struct volume *volume, const struct iserd_volume_args *args);
 /* The path of this index is up, and has been checked to lead to this disk. */
 void volume_set_route(struct volume_queue *queue, uint32_t index, uint32_t rank);
+/* What block_path_identify read on that path when it was checked, if that alone names the disk. Copied. */
+void volume_set_identity_page(struct volume_queue *queue, uint32_t index, const uint8_t *page, size_t size);
 /* The route is down, and the next path of this index is another one. */
 void volume_forget_route(struct volume_queue *queue, uint32_t index);
 /* The target may have lost its cache. Every change of the routes implies this. */
@@ -170,6 +183,12 @@ void volume_close(struct volume *volume);
 int volume_check(struct volume *volume, const struct block_request *request);
 /* Takes any byte range, and data in any memory. `done` never runs inside this call. */
 void volume_submit(struct volume_queue *queue, struct volume_request *request);
+/*
+ * For a volume in a group. Gives a write its place among those of the other queues, and sends nothing.
+ * volume_submit or volume_unclaim follows before any other write is submitted.
+ */
+void volume_claim(struct volume_queue *queue, struct volume_request *request);
+void volume_unclaim(struct volume_queue *queue, struct volume_request *request);
 /* For a request that no client made. It is not checked, ordered or counted as I/O. */
 void volume_submit_internal(struct volume *volume, struct volume_request *request,
 			    enum request_origin origin);

@@ -36,7 +36,7 @@ pub struct ControlPlane {
 }
 
 fn start_service(settings: Settings) -> Outcome<(Service, Export)> {
-    let local = tool::local(settings.identity, Duration::ZERO)?;
+    let local = tool::local(settings.identity, Duration::ZERO, 1)?;
     let buffer = config::Initiator::default().buffer;
     let service = Service::new(local, buffer, UncleanMarker::default());
     service.apply(std::slice::from_ref(&settings.export), &[]);

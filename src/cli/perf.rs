@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
@@ -42,9 +43,12 @@ pub struct Arguments {
     /// The size of each request
     #[arg(long, default_value = "4KiB", value_parser = parse_size)]
     size: u64,
-    /// How many requests are in flight
+    /// How many requests are in flight on each queue
     #[arg(long, default_value_t = 32, value_parser = value_parser!(u32).range(1..=1024))]
     depth: u32,
+    /// How many cores to use, each with a session of its own, as `queues` in a config
+    #[arg(long, default_value_t = 1, value_parser = RangedU64ValueParser::<usize>::new().range(1..=config::MAX_QUEUES as u64))]
+    queues: usize,
     /// How long to run; Ctrl-C ends it sooner
     #[arg(long, default_value = "10s", value_parser = parse_duration)]
     duration: Duration,
@@ -70,6 +74,7 @@ struct PerfResult {
     pattern: Pattern,
     size: u64,
     depth: u32,
+    queues: usize,
     seconds: f64,
     operations: u64,
     iops: f64,
@@ -112,6 +117,7 @@ impl Arguments {
                 // Fail at once without a path: a result that includes an outage would mislead.
                 hold: Hold::For(Duration::ZERO),
                 read_only: !self.writes(),
+                queues: self.queues,
                 ..Default::default()
             },
         })
@@ -147,6 +153,7 @@ impl Arguments {
             pattern: self.pattern,
             size: self.size,
             depth: self.depth,
+            queues: self.queues,
             seconds,
             operations: measured.operations(),
             iops,
@@ -212,7 +219,7 @@ pub async fn run(arguments: Arguments) -> Outcome {
         );
     }
     let export = arguments.export()?;
-    let local = arguments.login.local(arguments.poll)?;
+    let local = arguments.login.local(arguments.poll, arguments.queues)?;
     // Up to an eighth of the arena is kept in reserve (csrc/volume/peer.c).
     let service = Service::new(local, buffer + buffer / 4, UncleanMarker::default());
     service.apply(std::slice::from_ref(&export), &[]);
@@ -229,6 +236,10 @@ pub async fn run(arguments: Arguments) -> Outcome {
     } else {
         let (rates, size) = (rates(report.iops, size), format_size(size));
         let (seconds, latency) = (report.seconds, report.latency_us);
+        let depth = match arguments.queues {
+            1 => depth.to_string(),
+            queues => format!("{depth} on each of {queues} queues"),
+        };
         writeln!(out, "{size} at depth {depth} for {seconds:.1} s: {rates}")?;
         writeln!(
             out,

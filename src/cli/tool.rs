@@ -76,9 +76,9 @@ pub fn host_identity(config: Option<&Path>, name: Option<&str>) -> Outcome<HostI
 
 /// Starts an engine with one reactor. It logs in under `identity` with session IDs of its own, so the
 /// daemon's sessions are not ended.
-pub fn local(identity: HostIdentity, poll: Duration) -> Outcome<LocalInitiator> {
+pub fn local(identity: HostIdentity, poll: Duration, reactors: usize) -> Outcome<LocalInitiator> {
     let settings = config::Engine {
-        reactors: 1,
+        reactors,
         poll,
         cpus: Vec::new(),
     };
@@ -143,8 +143,8 @@ impl LoginFlags {
         })
     }
 
-    pub fn local(&self, poll: Duration) -> Outcome<LocalInitiator> {
+    pub fn local(&self, poll: Duration, reactors: usize) -> Outcome<LocalInitiator> {
         let name = self.initiator_name.as_deref();
-        local(host_identity(self.config.as_deref(), name)?, poll)
+        local(host_identity(self.config.as_deref(), name)?, poll, reactors)
     }
 }

@@ -27,12 +27,12 @@ impl Peer {
 
     /// Unlocks the blocks of the origin's unanswered writes, which can no longer land.
     pub async fn fenced(&self, origin: WriteOrigin) -> Result<(), Error> {
-        op::peer_fenced(&self.handle, &origin.0).await
+        op::peer_fenced(&self.handle, &origin.ids).await
     }
 
     /// What has become of the origin's writes. Ask only once the link is no longer a route of the volume.
     pub async fn writes(&self, origin: WriteOrigin) -> Result<Writes, Error> {
-        let writes = op::peer_in_doubt(&self.handle, &origin.0).await?;
+        let writes = op::peer_in_doubt(&self.handle, &origin.ids).await?;
         let ranges = writes.ranges.iter().take(writes.count as usize);
         Ok(match (writes.in_flight, writes.count) {
             (0, 0) => Writes::Answered,
@@ -47,18 +47,25 @@ impl Peer {
 
 /// One volume's use of one link. It stays valid after either has closed.
 #[derive(Clone, Copy)]
-pub struct WriteOrigin(sys::iserd_write_origin);
+pub struct WriteOrigin {
+    ids: sys::iserd_write_origin,
+    /// An ID is unique only on its reactor.
+    reactor: u32,
+}
 
 impl WriteOrigin {
-    pub fn new(volume: &Volume, link: &Link) -> Self {
-        Self(sys::iserd_write_origin {
+    /// The link is a route of that queue.
+    pub fn new(volume: &Volume, queue: usize, link: &Link) -> Self {
+        let ids = sys::iserd_write_origin {
             link: link.0.id(),
-            volume: volume.0.id(),
-        })
+            volume: volume.queues()[queue].id(),
+        };
+        let reactor = link.0.reactor;
+        Self { ids, reactor }
     }
 
     pub fn uses(self, link: &Link) -> bool {
-        self.0.link == link.0.id()
+        (self.reactor, self.ids.link) == (link.0.reactor, link.0.id())
     }
 }
 
@@ -225,4 +232,6 @@ pub struct Route<'a> {
     pub invalidations: u32,
     /// The check met a unit attention.
     pub was_reset: bool,
+    /// The LUN's page of designators, if that alone shows which disk it is. Otherwise empty.
+    pub identity_page: &'a [u8],
 }

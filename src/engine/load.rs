@@ -7,10 +7,22 @@ use super::{Error, Volume, op, sys};
 pub struct Measurement(Box<sys::iserd_load_result>);
 
 impl Volume {
-    /// Keeps the volume busy until the run is over, or the volume drains.
+    /// Keeps each queue busy with these arguments until the run is over, or the volume drains.
     pub async fn load(&self, args: &sys::iserd_load_args) -> Result<Measurement, Error> {
-        let result = op::volume_load(&self.0, args).await?;
-        Ok(Measurement(Box::new(result)))
+        let mut all = Box::<sys::iserd_load_result>::default();
+        for queue in self
+            .on_each_queue(|queue| op::volume_load(queue, args))
+            .await?
+        {
+            all.operations += queue.operations;
+            all.elapsed = all.elapsed.max(queue.elapsed);
+            all.latency_sum += queue.latency_sum;
+            all.latency_max = all.latency_max.max(queue.latency_max);
+            for (sum, more) in all.latency.iter_mut().zip(queue.latency) {
+                *sum += more;
+            }
+        }
+        Ok(Measurement(all))
     }
 }
 

@@ -3,30 +3,49 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use futures_util::future::{join_all, try_join_all};
+
+use super::call::Call;
 use super::{Error, Handle, NbdArgs, Peer, Pending, Reply, Route, VolumeArgs, op, sys};
 
-pub struct Volume(pub Handle);
+/// An export's disk. The core has a volume for each of its queues, and keeps them consistent.
+pub struct Volume {
+    queues: Vec<Handle>,
+    /// For each queue. Each of its NBD clients holds a clone.
+    clients: Vec<Arc<()>>,
+    next_queue: AtomicUsize,
+}
 
-/// A place in a volume's table of routes.
+/// A place in the table of routes that one of a volume's queues has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RouteIndex(u32);
+pub struct RouteIndex {
+    index: u32,
+    pub queue: usize,
+}
 
 impl RouteIndex {
-    pub const FIRST: Self = Self(0);
+    pub const FIRST: Self = Self { index: 0, queue: 0 };
 
+    /// Those of the first queue.
     pub fn all() -> impl Iterator<Item = Self> {
-        (0..sys::ISERD_ROUTES).map(Self)
+        (0..sys::ISERD_ROUTES).map(|index| Self { index, queue: 0 })
+    }
+
+    pub fn on(self, queue: usize) -> Self {
+        Self { queue, ..self }
     }
 
     /// This route's element of a table that has one for each route.
     pub fn of<T: Copy>(self, table: &[T; sys::ISERD_ROUTES as usize]) -> T {
-        table[self.0 as usize]
+        table[self.index as usize]
     }
 
     /// Whether this route is in a set that has one bit for each.
     pub fn is_in(self, set: u32) -> bool {
-        set & 1 << self.0 != 0
+        set & 1 << self.index != 0
     }
 }
 
@@ -38,44 +57,84 @@ pub struct Extent {
 }
 
 impl Volume {
+    /// With one queue.
     pub async fn create(peer: &Peer, name: &str, args: &VolumeArgs) -> Result<Self, Error> {
-        let call = op::volume_create(&peer.handle, args);
-        call.data(name.as_bytes()).await.map(Self)
+        Self::with_queues(&[peer], name, args).await
+    }
+
+    /// With a queue on each of these peers. There is at least one.
+    pub async fn with_queues(
+        peers: &[&Peer],
+        name: &str,
+        args: &VolumeArgs,
+    ) -> Result<Self, Error> {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
+        let key = NEXT_KEY.fetch_add(1, Ordering::Relaxed);
+        let size = u32::try_from(peers.len()).unwrap_or(u32::MAX);
+        let mut queues = Vec::new();
+        for (index, peer) in (0..).zip(peers) {
+            let args = VolumeArgs {
+                group: sys::iserd_volume_group { key, index, size },
+                lost_write: if index == 0 { args.lost_write } else { 0 },
+                ..*args
+            };
+            let call = op::volume_create(&peer.handle, &args);
+            queues.push(call.data(name.as_bytes()).await?);
+        }
+        Ok(Self {
+            clients: queues.iter().map(|_| Arc::default()).collect(),
+            queues,
+            next_queue: AtomicUsize::new(0),
+        })
     }
 
     /// The core's volume on each queue's reactor. A front end may send any request to any of them.
     pub fn queues(&self) -> &[Handle] {
-        std::slice::from_ref(&self.0)
+        &self.queues
     }
 
-    pub fn configure(&self, args: &VolumeArgs) -> Pending<()> {
-        op::volume_configure(&self.0, args).send()
+    /// Sends a call to every queue at once.
+    pub(super) async fn on_each_queue<'a, T>(
+        &'a self,
+        make: impl Fn(&'a Handle) -> Call<'a, T>,
+    ) -> Result<Vec<T>, Error> {
+        try_join_all(self.queues.iter().map(|queue| make(queue).send())).await
+    }
+
+    /// It is sent at once.
+    pub fn configure(&self, args: &VolumeArgs) -> impl Future<Output = Result<(), Error>> + use<> {
+        let send = |queue| op::volume_configure(queue, args).send();
+        let sent = try_join_all(self.queues.iter().map(send));
+        async { sent.await.map(drop) }
     }
 
     /// Sets the route, or with `None` clears it.
-    pub fn set_route(&self, index: RouteIndex, route: Option<Route>) -> Pending<()> {
+    pub fn set_route(&self, at: RouteIndex, route: Option<Route>) -> Pending<()> {
         let mut args = sys::iserd_route_args {
-            index: index.0,
+            index: at.index,
             ..Default::default()
         };
+        let mut page: &[u8] = &[];
         if let Some(route) = route {
             args.link = route.link.0.id();
             args.lun = route.lun.0;
             args.rank = route.rank.0;
             args.invalidations = route.invalidations;
             args.was_reset = route.was_reset.into();
+            page = route.identity_page;
         }
-        op::volume_set_route(&self.0, &args).send()
+        let call = op::volume_set_route(&self.queues[at.queue], &args);
+        call.data(page).send()
     }
 
     /// Clears the route and forgets its health, since the next path at this index is another.
-    pub async fn remove_route(&self, index: RouteIndex) -> Result<(), Error> {
+    pub async fn remove_route(&self, at: RouteIndex) -> Result<(), Error> {
         let args = sys::iserd_route_args {
-            index: index.0,
+            index: at.index,
             is_removed: 1,
             ..Default::default()
         };
-        op::volume_set_route(&self.0, &args).await
+        op::volume_set_route(&self.queues[at.queue], &args).await
     }
 
     /// Locks these bytes, which others have left in doubt, and unlocks those of the last such call.
@@ -85,36 +144,82 @@ impl Volume {
     ) -> Result<(), Error> {
         let bounds = ranges.flat_map(|range| [range.start, range.end]);
         let data = Vec::from_iter(bounds.flat_map(u64::to_ne_bytes));
-        op::volume_set_in_doubt(&self.0).data(&data).await
+        let set = self.on_each_queue(|queue| op::volume_set_in_doubt(queue).data(&data));
+        set.await.map(drop)
     }
 
-    /// Waits until the volume asks for a probe, or its lost writes or sick routes change. Returns how
+    /// Waits until the queue asks for a probe, or its lost writes or sick routes change. Returns how
     /// often it has asked for each route. Abandoning the wait may lose an event.
-    pub fn invalidations(&self) -> Pending<sys::iserd_invalidations> {
-        op::volume_watch(&self.0).send()
+    pub fn invalidations(&self, queue: usize) -> Pending<sys::iserd_invalidations> {
+        op::volume_watch(&self.queues[queue]).send()
     }
 
     /// Refuses new requests, finishes the others, and flushes.
     pub async fn drain(&self) -> Result<(), Error> {
-        op::volume_drain(&self.0).await
+        let drains = self
+            .queues
+            .iter()
+            .map(|queue| op::volume_drain(queue).send());
+        let errors = join_all(drains).await.into_iter().filter_map(Result::err);
+        // A lost write must be recorded, whatever else has gone wrong.
+        (errors.min_by_key(|error| error.code != libc::ENODATA)).map_or(Ok(()), Err)
     }
 
+    /// Closes it now, so later calls fail. The future ends once all that it held is released.
+    pub fn close(&self) -> impl Future<Output = ()> + use<> {
+        let closed = join_all(self.queues.iter().map(Handle::close));
+        async { drop(closed.await) }
+    }
+
+    /// Of all queues together.
     pub async fn stats(&self) -> Result<sys::iserd_volume_stats, Error> {
-        op::volume_stats(&self.0).await
+        let each = self.on_each_queue(op::volume_stats).await?;
+        let all = each.into_iter().reduce(|sum, more| sum.including(&more));
+        Ok(all.unwrap_or_default())
     }
 
-    /// Serves an NBD client that has finished its handshake, until it leaves.
-    pub fn serve_nbd(&self, socket: OwnedFd, args: &NbdArgs) -> Pending<Reply> {
-        op::nbd_serve(&self.0, args).fd(socket).send()
+    /// Serves an NBD client that has finished its handshake, until it leaves. It goes to the queue that
+    /// has the fewest, and such queues take turns.
+    pub fn serve_nbd(
+        &self,
+        socket: OwnedFd,
+        args: &NbdArgs,
+    ) -> impl Future<Output = Result<Reply, Error>> + use<> {
+        let (count, first) = (
+            self.queues.len(),
+            self.next_queue.load(Ordering::Relaxed) % self.queues.len(),
+        );
+        let queue = (first..first + count).map(|queue| queue % count);
+        let queue = queue.min_by_key(|&queue| Arc::strong_count(&self.clients[queue]));
+        let queue = queue.unwrap_or_default();
+        self.next_queue.store(queue + 1, Ordering::Relaxed);
+        let client = self.clients[queue].clone();
+        let served = op::nbd_serve(&self.queues[queue], args).fd(socket).send();
+        async move {
+            let _client = client;
+            served.await
+        }
+    }
+
+    /// The queue for the next single request.
+    fn take_turn(&self) -> &Handle {
+        &self.queues[self.next_queue.fetch_add(1, Ordering::Relaxed) % self.queues.len()]
     }
 
     /// For a request that reads nothing.
     async fn request(&self, args: sys::iserd_io_args, data: &[u8]) -> Result<(), Error> {
-        op::volume_io(&self.0, &args).data(data).await.map(drop)
+        op::volume_io(self.take_turn(), &args)
+            .data(data)
+            .await
+            .map(drop)
     }
 
     pub async fn read(&self, offset: u64, length: u64) -> Result<Reply, Error> {
-        op::volume_io(&self.0, &io(sys::ISERD_VOLUME_READ, offset, length, false)).await
+        op::volume_io(
+            self.take_turn(),
+            &io(sys::ISERD_VOLUME_READ, offset, length, false),
+        )
+        .await
     }
 
     pub async fn write(&self, offset: u64, data: &[u8], fua: bool) -> Result<(), Error> {
@@ -126,14 +231,14 @@ impl Volume {
     pub fn blocking_read(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         let args = io(sys::ISERD_VOLUME_READ, offset, buffer.len() as u64, false);
         // SAFETY: the buffer is borrowed exclusively for the whole call.
-        unsafe { op::volume_io(&self.0, &args).lend(buffer) }
+        unsafe { op::volume_io(self.take_turn(), &args).lend(buffer) }
     }
 
     /// Like [`Self::write`] with one copy fewer, for a thread that may block.
     pub fn blocking_write(&self, offset: u64, data: &[u8], fua: bool) -> Result<(), Error> {
         let args = io(sys::ISERD_VOLUME_WRITE, offset, data.len() as u64, fua);
         // SAFETY: the data is borrowed for the whole call, and a write only reads it.
-        unsafe { op::volume_io(&self.0, &args).lend(ptr::from_ref(data).cast_mut()) }
+        unsafe { op::volume_io(self.take_turn(), &args).lend(ptr::from_ref(data).cast_mut()) }
     }
 
     pub async fn flush(&self) -> Result<(), Error> {
@@ -162,7 +267,7 @@ impl Volume {
     /// At least one extent from `offset` on, covering at most `length` bytes.
     pub async fn extents(&self, offset: u64, length: u64) -> Result<Vec<Extent>, Error> {
         let args = io(sys::ISERD_VOLUME_STATUS, offset, length, false);
-        let reply = op::volume_io(&self.0, &args).await?;
+        let reply = op::volume_io(self.take_turn(), &args).await?;
         let (extents, _) = reply.bytes().as_chunks();
         let read = |&[a, b, c, d, hole, zero, ..]: &[u8; size_of::<sys::iserd_extent>()]| Extent {
             length: u32::from_ne_bytes([a, b, c, d]),

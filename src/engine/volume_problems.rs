@@ -123,7 +123,43 @@ pub struct PathProblem {
     pub ending: Option<Ending>,
 }
 
+impl sys::iserd_export_problem {
+    /// One episode of two queues' own, if both go on. Otherwise the one that goes on, or else the later.
+    fn including(self, other: Self) -> Self {
+        let rank = |record: &Self| (record.ongoing, record.count > 0, record.last);
+        let latest = std::cmp::max_by_key(self, other, rank);
+        match self.ongoing & other.ongoing {
+            0 => latest,
+            _ => Self {
+                since: self.since.min(other.since),
+                count: self.count + other.count,
+                ..latest
+            },
+        }
+    }
+}
+
 impl VolumeStats {
+    /// With those of another queue. A path has the same route on each.
+    pub(super) fn including(mut self, other: &Self) -> Self {
+        self.io = self.io.including(&other.io);
+        self.clients += other.clients;
+        self.held += other.held;
+        self.buffer_waits += other.buffer_waits;
+        self.unflushed_writes += other.unflushed_writes;
+        self.replayed_writes += other.replayed_writes;
+        for (sum, more) in self.states.iter_mut().zip(other.states) {
+            *sum += more;
+        }
+        for (own, other) in self.problems.iter_mut().zip(other.problems) {
+            *own = own.including(other);
+        }
+        for (own, other) in self.routes.iter_mut().zip(other.routes) {
+            *own = std::cmp::max_by_key(*own, other, |record| (record.ongoing, record.last));
+        }
+        self
+    }
+
     /// At most one for each cause, whether it goes on or is over.
     pub fn problems(&self) -> impl Iterator<Item = ExportProblem> + '_ {
         (0..).zip(&self.problems).filter_map(|(cause, record)| {

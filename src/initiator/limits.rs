@@ -100,6 +100,7 @@ pub fn volume_args<'a>(
         zero_unmaps: (holes_zero && provisioning.write_same_unmaps).into(),
         write_same_trims: write_same_unmaps(disk).into(),
         spread: (options.balance == Balance::QueueDepth).into(),
+        group: Default::default(),
         refuse_waits: 0,
         lost_write: 0,
         swaps_silently: disk.info.inquiry.swaps_silently().into(),

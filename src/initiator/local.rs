@@ -94,10 +94,23 @@ impl LocalInitiator {
     /// The ISID. A path has the same one in every run and release, so that its login ends the session of
     /// an earlier run. `copy` numbers the sessions to one portal and target. Case does not matter.
     pub fn session_id(&self, portal: &Portal, target: &str, copy: u16) -> [u8; 6] {
+        self.queue_session_id(portal, target, copy, 0)
+    }
+
+    /// The same for one of that session's queues. The first has the session's own.
+    pub fn queue_session_id(
+        &self,
+        portal: &Portal,
+        target: &str,
+        copy: u16,
+        queue: usize,
+    ) -> [u8; 6] {
+        let suffix = (queue > 0).then(|| format!("/queue {queue}"));
         let hash = Sha256::new()
             .chain_update(self.identity.borrow().isid_seed.to_be_bytes())
             .chain_update(format!("{portal}/{}/{copy}", target.to_lowercase()))
             .chain_update(portal.origin())
+            .chain_update(suffix.unwrap_or_default())
             .finalize();
         // 0x80 marks an ISID as random.
         [0x80, hash[0], hash[1], hash[2], hash[3], hash[4]]

@@ -118,6 +118,14 @@ impl Service {
                     "export {name} cannot begin, end or resize replay while it runs; restart iserd for this change"
                 )));
             }
+            let queues = |config: &config::Export| {
+                (self.context.local.engine).limit_queues(config.options.queues)
+            };
+            if queues(&view.config) != queues(&new) {
+                return Err(Failure::lasting(format_args!(
+                    "export {name} cannot change `queues` while it runs; restart iserd for this change"
+                )));
+            }
             if let Some((pinned, disk)) = new.identity.as_ref().zip(view.device.as_ref())
                 && *pinned != disk.identity
             {

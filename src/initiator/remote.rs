@@ -1,4 +1,4 @@
-//! A remote target: the sessions and volumes that share one reactor and one arena.
+//! A remote target: the sessions and volumes that share one reactor and one arena for each queue.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -10,12 +10,12 @@ use super::session::{IsidLeases, Session};
 use super::view::View;
 use super::{Failure, LocalInitiator, UncleanMarker, lock};
 use crate::config::{LunAddress, Portal, SessionOptions, TargetName};
-use crate::engine::Peer;
+use crate::engine::{Peer, Reactor};
 
 /// What all remote targets share.
 pub struct Context {
     pub local: Arc<LocalInitiator>,
-    /// The size of each remote target's arena.
+    /// The size of each arena.
     pub buffer: u64,
     pub marker: UncleanMarker,
     pub in_doubt: Arc<InDoubtTable>,
@@ -31,9 +31,15 @@ impl Context {
     }
 }
 
+struct QueuePeer {
+    reactor: Reactor,
+    peer: OnceCell<Arc<Peer>>,
+}
+
 pub struct Remote {
     pub context: Arc<Context>,
-    peer: OnceCell<Arc<Peer>>,
+    /// By queue, as far as they have been needed.
+    peers: Mutex<Vec<Arc<QueuePeer>>>,
     sessions: Mutex<Vec<Weak<Session>>>,
 }
 
@@ -41,18 +47,31 @@ impl Remote {
     pub fn new(context: Arc<Context>) -> Arc<Self> {
         Arc::new(Self {
             context,
-            peer: OnceCell::new(),
+            peers: Mutex::default(),
             sessions: Mutex::default(),
         })
     }
 
-    /// Made at first use, on the reactor that is least loaded then.
-    pub async fn peer(&self) -> Result<Arc<Peer>, Failure> {
+    fn place(&self, queue: usize) -> Arc<QueuePeer> {
+        let mut peers = lock(&self.peers);
+        while peers.len() <= queue {
+            let taken = Vec::from_iter(peers.iter().map(|each| each.reactor.index()));
+            peers.push(Arc::new(QueuePeer {
+                reactor: self.context.local.engine.place_apart(&taken),
+                peer: OnceCell::new(),
+            }));
+        }
+        peers[queue].clone()
+    }
+
+    /// Made at first use, on the reactor that is least loaded then and has no other of its queues.
+    pub async fn peer(&self, queue: usize) -> Result<Arc<Peer>, Failure> {
+        let place = self.place(queue);
         let create = || async {
-            let peer = Peer::create(self.context.local.engine.place(), self.context.buffer).await;
+            let peer = Peer::create(place.reactor.clone(), self.context.buffer).await;
             peer.map(Arc::new)
         };
-        Ok(self.peer.get_or_try_init(create).await?.clone())
+        Ok(place.peer.get_or_try_init(create).await?.clone())
     }
 
     fn sessions_to(&self, portal: &Portal, target: &TargetName) -> Vec<Arc<Session>> {
@@ -89,6 +108,6 @@ impl Remote {
     /// The session to this address whose ID an earlier daemon had too.
     pub fn first_session(&self, address: &LunAddress) -> Option<Arc<Session>> {
         let sessions = self.sessions_to(&address.portal, &address.target);
-        sessions.into_iter().find(|session| session.is_first)
+        sessions.into_iter().find(|session| session.is_first())
     }
 }

@@ -128,6 +128,7 @@ async fn ask(login: &Login, peer: &Peer, request: SrpLogin) -> Result<Answered, 
 pub(super) async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failure> {
     let target = &login.target;
     // All sessions of a path share a port ID. Only the first may ask the target to end the others.
+    // Its other queues count as replacing too, since `session/channels.rs` has them follow such a login.
     let replaces = login.is_first && !login.local.is_tool;
     let mut request = SrpLogin {
         initiator_port: login.srp_port_id,
@@ -136,7 +137,7 @@ pub(super) async fn log_in(login: &Login, peer: &Peer) -> Result<LoggedIn, Failu
             .ok_or_else(|| Failure::lasting(format_args!("{target} is not an SRP target")))?,
         max_iu: IU_LENGTHS[0],
         formats: DIRECT | INDIRECT,
-        multi_channel: (!replaces).into(),
+        multi_channel: (!replaces || login.queue > 0).into(),
     };
     loop {
         let answered = ask(login, peer, request).await?;

@@ -26,6 +26,8 @@ pub struct Login {
     /// not use it.
     pub(super) srp_port_id: [u8; 16],
     pub(super) is_first: bool,
+    /// Which of an export's queues the session serves.
+    pub(super) queue: usize,
     /// The names with which this session last logged in.
     pub last_spelling: Option<Spelling>,
     /// Kept between logins, so that a session that has been up can always log in again.
@@ -75,6 +77,12 @@ pub struct LoggedIn {
     pub rdma: Option<Rdma>,
 }
 
+/// How messages tell a path's queues apart. The first is named as if there were no other.
+pub(super) fn queue_suffix(queue: usize) -> String {
+    let suffix = (queue > 0).then(|| format!(" (queue {queue})"));
+    suffix.unwrap_or_default()
+}
+
 impl Login {
     /// `copy` numbers this initiator's sessions to one portal and target.
     pub fn new(
@@ -84,8 +92,20 @@ impl Login {
         options: SessionOptions,
         copy: u16,
     ) -> Self {
+        Self::for_queue(local, portal, target, options, copy, 0)
+    }
+
+    pub(super) fn for_queue(
+        local: Arc<LocalInitiator>,
+        portal: Portal,
+        target: TargetName,
+        options: SessionOptions,
+        copy: u16,
+        queue: usize,
+    ) -> Self {
         Self {
-            session_id: local.session_id(&portal, target.as_str(), copy),
+            session_id: local.queue_session_id(&portal, target.as_str(), copy, queue),
+            queue,
             srp_port_id: local.srp_port_id(&portal),
             is_first: copy == 0,
             local,
@@ -99,7 +119,8 @@ impl Login {
 
     /// How the log names the session.
     pub fn name(&self) -> String {
-        self.portal.with_target(&self.target) + &self.portal.origin()
+        let path = self.portal.with_target(&self.target) + &self.portal.origin();
+        path + &queue_suffix(self.queue)
     }
 
     pub async fn run(&self, peer: &Peer) -> Result<LoggedIn, Failure> {

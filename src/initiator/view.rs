@@ -35,8 +35,8 @@ impl Device {
     }
 }
 
-/// What `iserd status` shows of a path's state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What `iserd status` shows of a path's state. The best comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PathStatus {
     /// It carries I/O.
     Active,
@@ -51,13 +51,30 @@ pub struct PathView {
     pub state: PathStatus,
     /// Its place in the volume's statistics.
     pub route: RouteIndex,
-    /// Why the LUN cannot be used, although the session is up.
+    /// Why the LUN cannot be used, although the session is up. If the path is not down: why a queue lacks it.
     pub problem: Option<String>,
+    /// The first queue's, and then those of the others.
     pub session: Arc<Session>,
+    pub other_sessions: Vec<Arc<Session>>,
     pub outage: Outage,
 }
 
 impl PathView {
+    /// Copies of it, each with the session of another queue.
+    pub fn for_each_queue(&self) -> impl Iterator<Item = Self> {
+        let sessions = std::iter::once(&self.session).chain(&self.other_sessions);
+        sessions.map(|session| Self {
+            session: session.clone(),
+            other_sessions: Vec::new(),
+            ..self.clone()
+        })
+    }
+
+    /// Whether any queue cannot use it.
+    pub fn is_impaired(&self) -> bool {
+        self.state == PathStatus::Down || self.problem.is_some()
+    }
+
     /// Why it is down, or else why it last was.
     pub fn last_error(&self) -> Option<String> {
         let of_session = || self.session.state.borrow().last_error.clone();
@@ -97,7 +114,7 @@ impl View {
             if let Some(same) = earlier.paths.iter().find(|it| it.address == path.address) {
                 path.outage.clone_from(&same.outage);
             }
-            (path.outage).record(path.state == PathStatus::Down, path.last_error());
+            (path.outage).record(path.is_impaired(), path.last_error());
         }
         self.outage.clone_from(&earlier.outage);
         let is_down = self.state() != ExportState::Up;

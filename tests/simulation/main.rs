@@ -2,7 +2,7 @@
 //!
 //! A seed decides a whole run: the config, the I/O and the faults. `ISERD_SEEDS=7` runs one seed
 //! and shows its log, and `ISERD_SEEDS=100..200` runs a range. With `ISERD_FAIL_FAST=1` a range
-//! ends at its first failure.
+//! ends at its first failure. With `ISERD_SEVERAL_QUEUES=1` no run has just one queue at either end.
 
 mod bounds;
 mod client;

@@ -1,5 +1,6 @@
 //! What a seed decides before its run begins.
 
+use std::env;
 use std::time::Duration;
 
 use crate::client::FrontEnd;
@@ -60,15 +61,39 @@ pub struct Scenario {
     /// Each has an export.
     pub luns: u16,
     pub buffer: &'static str,
+    /// Of each export, and of the target.
+    pub queues: usize,
+    pub target_queues: usize,
 }
 
 /// No outage of a run outlasts any other `hold`, and so no request may fail.
 pub const SHORT_HOLD: &str = "2s";
+pub const MOST_QUEUES: usize = 3;
 /// The target's window has 128 commands.
 const MORE_THAN_A_WINDOW: u16 = 132;
 
 impl Scenario {
     pub fn of(seed: u64) -> Self {
+        let scenario = Self::on_one_queue(seed);
+        let rng = &mut Rng::new(seed.rotate_left(32));
+        let is_forced = env::var_os("ISERD_SEVERAL_QUEUES").is_some();
+        let mut pick = || rng.pick(&[1, 1, 2, 2, 2, MOST_QUEUES][2 * usize::from(is_forced)..]);
+        let (queues, target_queues) = (pick(), pick());
+        // Replay has only one.
+        let (durability, queues) = match scenario.durability {
+            "replay" if is_forced => ("fua", queues),
+            "replay" => ("replay", 1),
+            other => (other, queues),
+        };
+        Self {
+            durability,
+            queues,
+            target_queues,
+            ..scenario
+        }
+    }
+
+    fn on_one_queue(seed: u64) -> Self {
         let rng = &mut Rng::new(!seed);
         let scenario = Self::with_outages(rng);
         if seed.is_multiple_of(2) {
@@ -169,6 +194,8 @@ impl Scenario {
             shortage: None,
             luns: 1,
             buffer: "64MiB",
+            queues: 1,
+            target_queues: 1,
         }
     }
 

@@ -167,7 +167,7 @@ impl Drop for World {
 
 impl World {
     pub async fn start(scenario: Scenario) -> Result<Self, Failure> {
-        let engine = Engine::simulated(1)?;
+        let engine = Engine::simulated(scenario.queues.max(scenario.target_queues).try_into()?)?;
         let service = target::Service::new(engine.clone(), None);
         let unmapped = BTreeSet::new();
         let mut world = Self {
@@ -204,6 +204,7 @@ impl World {
             write_cache,
             sickness,
             luns,
+            target_queues,
             ..
         } = self.scenario;
         let size = if sickness { LARGE_LUN } else { size };
@@ -216,6 +217,7 @@ impl World {
             listen = {listen:?}
             allow = [{{ name = "*", luns = {mapped:?} }}]
             srp_guid = "0x{GUID}"
+            queues = {target_queues}
             "#
         );
         for lun in 0..luns {
@@ -363,6 +365,7 @@ impl World {
             balance,
             keys,
             hold,
+            queues,
             ..
         } = self.scenario;
         let mut options = format!(
@@ -370,6 +373,7 @@ impl World {
             balance = "{balance}"
             keys = "{keys}"
             hold = "{hold}"
+            queues = {queues}
             quarantine = "{}s"
             path_timeout = "{}s"
             command_timeout = "{}s"

@@ -84,10 +84,17 @@ enum iserd_write_cache {
 #define ISERD_MAX_REQUEST (32 * 1024 * 1024)
 #define ISERD_MAX_BLOCK_SIZE (64 * 1024)
 
+/* The volumes of one export's queues. The first must exist before the others are created. */
+struct iserd_volume_group {
+	uint64_t key; /* no other group in the process has it */
+	uint32_t index, size;
+};
+
 struct iserd_volume_args {
 	uint32_t block_size; /* a power of two */
 	uint32_t durability; /* enum iserd_durability */
 	uint64_t replay_size;
+	struct iserd_volume_group group;
 
 	uint64_t size;
 	uint64_t hold, quarantine; /* UINT64_MAX: for ever */
@@ -154,7 +161,7 @@ struct iserd_extent {
 /* What a request in a volume awaits, in the order of its life. volume/request.h has the diagram. */
 enum iserd_request_state {
 	ISERD_AWAITS_ADMISSION, /* a write: a place among those that are checked for overlap */
-	ISERD_AWAITS_OVERLAP,   /* a write: the end of earlier writes to its blocks */
+	ISERD_AWAITS_OVERLAP,   /* a write: the end of earlier writes to its blocks, on any queue */
 	ISERD_AWAITS_JOURNAL,   /* a write: room in the replay buffer */
 	ISERD_AWAITS_PIECE,     /* a free command, of those that the target's volumes share */
 	ISERD_AWAITS_TARGET,    /* the end of its commands, which may still be queued */

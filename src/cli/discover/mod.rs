@@ -91,7 +91,7 @@ struct LunEntry {
 pub async fn run(arguments: Arguments) -> Outcome {
     let options = arguments.login.session_options()?;
     let discovery_chap = arguments.discovery.chap(&arguments.login)?;
-    let local = Arc::new(arguments.login.local(Duration::ZERO)?);
+    let local = Arc::new(arguments.login.local(Duration::ZERO, 1)?);
     let (portal, named) = arguments.portal;
     let (found, misnamed) = match named.clone() {
         Some(name) => {

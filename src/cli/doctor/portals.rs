@@ -165,7 +165,7 @@ fn check_export<'a>(
 
 fn start_initiator(config: &Config) -> tool::Outcome<Arc<LocalInitiator>> {
     let identity = HostIdentity::peek(&config.state_dir, &config.initiator)?;
-    tool::local(identity, Duration::ZERO).map(Arc::new)
+    tool::local(identity, Duration::ZERO, 1).map(Arc::new)
 }
 
 /// Returns how many sessions the daemon will have on RDMA devices, as far as that can be told.

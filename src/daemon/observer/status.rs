@@ -48,7 +48,8 @@ fn path_status(path: &PathView, stats: Option<&VolumeStats>) -> status::Path {
         PathStatus::Down => State::Down,
     };
     let last_error = path.last_error();
-    let outage = problems::of_outage(&path.outage, state, last_error.as_deref());
+    let of_all_queues = State::up_if(!path.is_impaired());
+    let outage = problems::of_outage(&path.outage, of_all_queues, last_error.as_deref());
     let sickness = stats.and_then(|stats| stats.path_problem(path.route));
     let rdma = path.session.state.borrow().rdma.clone();
     status::Path {

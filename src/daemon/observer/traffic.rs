@@ -26,13 +26,14 @@ fn key_of(PathView { session, .. }: &PathView) -> PathKey {
 /// One view for each session. Exports with different options have separate sessions on one path.
 pub fn sessions_by_path(views: &[View]) -> BTreeMap<PathKey, Vec<PathView>> {
     let mut by_path = BTreeMap::<_, Vec<PathView>>::new();
-    for path in views.iter().flat_map(|view| &view.paths) {
-        let known = by_path.entry(key_of(path)).or_default();
+    let paths = views.iter().flat_map(|view| &view.paths);
+    for path in paths.flat_map(PathView::for_each_queue) {
+        let known = by_path.entry(key_of(&path)).or_default();
         if !known
             .iter()
             .any(|it| Arc::ptr_eq(&it.session, &path.session))
         {
-            known.push(path.clone());
+            known.push(path);
         }
     }
     by_path

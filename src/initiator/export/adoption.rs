@@ -33,7 +33,7 @@ impl ExportTask {
         let (name, marker) = (self.set.config.name.clone(), &self.remote.context.marker);
         let disk = exported(&self.set.config, &new);
         self.lost_write = marker.find_lost_write(disk, &new.found_at);
-        self.invalidations.lost_write = self.lost_write.is_some().into();
+        self.queues[0].invalidations.lost_write = self.lost_write.is_some().into();
         if self.lost_write.is_some() {
             error!(
                 "export {name}: the target has lost a write to this disk, so the next flush fails"
@@ -41,7 +41,12 @@ impl ExportTask {
         }
         let mut args = self.volume_args(&new.disk);
         args.lost_write = self.lost_write.is_some().into();
-        let volume = Arc::new(Volume::create(&*self.remote.peer().await?, &name, &args).await?);
+        let mut peers = Vec::new();
+        for queue in 0..self.queues.len() {
+            peers.push(self.remote.peer(queue).await?);
+        }
+        let on = Vec::from_iter(peers.iter().map(Arc::as_ref));
+        let volume = Arc::new(Volume::with_queues(&on, &name, &args).await?);
         if let Some(cause) = &new.disk.info.unreadable {
             warn!(
                 "export {name}: its LUN's identity cannot be read, so a swapped disk would go unnoticed: {cause}"
@@ -53,8 +58,10 @@ impl ExportTask {
             );
         }
         let (remote, changed) = (self.remote.clone(), &self.fences_changed);
-        self.fences = Some(VolumeFences::open(remote, volume.clone(), disk, changed).await?);
-        self.volume_watch = Some(volume.invalidations());
+        self.fences = Some(VolumeFences::open(remote, peers, volume.clone(), disk, changed).await?);
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            queue.watch = Some(volume.invalidations(index));
+        }
         (self.set.adopted, self.volume) = (Some(new), Some(volume.clone()));
         if self.set.config.options.durability == Durability::Replay && marker.crash.is_some() {
             warn!(

@@ -2,35 +2,37 @@
 //! and applies their decisions to the volume.
 
 mod adoption;
+mod publish;
 mod routes;
 
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
-use tracing::{error, info, warn};
+use tracing::{error, info};
 
 use super::Failure;
 use super::fence::{ExportedDisk, LostWrite, MarkerEntry, TargetPort, VolumeFences};
-use super::limits::can_trim;
 pub use super::path::HEAD_START;
 use super::path::{AdoptedDisk, Attempt, Nexus, Path, PathReport, PathSet, PathTask};
 use super::remote::Remote;
 use super::session::Session;
-use super::view::{Device, Export, PathStatus, PathView, View};
+use super::view::{Export, View};
 use crate::config::{self, LunAddress, MAX_PATHS};
-use crate::engine::{Pending, RouteIndex, RouteInvalidations, Volume};
+use crate::engine::{self, Pending, RouteIndex, RouteInvalidations, Volume};
 use crate::problem::Outage;
-use crate::text::format_size;
 
 /// With the logouts and the target's own shutdown, this keeps SIGTERM within 30 seconds.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(12);
 /// Covers a logout that is not answered, and the clients' last replies.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// What an export should be. There is a session for each path.
+/// What an export should be. There is a session for each path, which is that of the first queue.
 #[derive(Clone)]
 pub struct DesiredExport {
     pub config: Arc<config::Export>,
@@ -62,6 +64,29 @@ struct PathIo {
     route_error: Option<String>,
 }
 
+/// What the task knows of one of the volume's queues.
+#[derive(Default)]
+struct Queue {
+    invalidations: RouteInvalidations,
+    /// The pending wait for their next change.
+    watch: Option<Pending<RouteInvalidations>>,
+}
+
+/// The next queue whose wait has ended. It is safe to cancel.
+async fn next_change(queues: &mut [Queue]) -> (usize, Result<RouteInvalidations, engine::Error>) {
+    poll_fn(|context| {
+        for (index, queue) in queues.iter_mut().enumerate() {
+            if let Some(Poll::Ready(change)) = queue.watch.as_mut().map(|it| it.poll_unpin(context))
+            {
+                queue.watch = None;
+                return Poll::Ready((index, change));
+            }
+        }
+        Poll::Pending
+    })
+    .await
+}
+
 struct ExportTask {
     remote: Arc<Remote>,
     set: PathSet<PathIo>,
@@ -74,13 +99,12 @@ struct ExportTask {
     predecessors: Vec<watch::Receiver<View>>,
     /// The marker's record of a deferred error that no flush has reported.
     lost_write: Option<LostWrite>,
-    invalidations: RouteInvalidations,
+    /// Their number never changes.
+    queues: Vec<Queue>,
     view: watch::Sender<View>,
 
     // The sources of events.
     reports: (mpsc::Sender<PathReport>, mpsc::Receiver<PathReport>),
-    /// The pending wait for the next change of `invalidations`.
-    volume_watch: Option<Pending<RouteInvalidations>>,
     /// At most one.
     attempt: JoinSet<(Attempt, Result<bool, Failure>)>,
     fences_changed: Arc<Notify>,
@@ -89,6 +113,11 @@ struct ExportTask {
 }
 
 pub fn start(remote: Arc<Remote>, desired: DesiredExport) -> Running {
+    let (name, wanted) = (&desired.config.name, desired.config.options.queues);
+    let queues = remote.context.local.engine.limit_queues(wanted);
+    if queues < wanted {
+        info!("export {name} gets {queues} of its {wanted} queues, one for each reactor");
+    }
     let mut task = ExportTask {
         remote: remote.clone(),
         set: PathSet::new(desired.config.clone(), Instant::now()),
@@ -107,8 +136,7 @@ pub fn start(remote: Arc<Remote>, desired: DesiredExport) -> Running {
             expects_path: false,
         }),
         reports: mpsc::channel(MAX_PATHS),
-        invalidations: RouteInvalidations::default(),
-        volume_watch: None,
+        queues: (0..queues).map(|_| Queue::default()).collect(),
         attempt: JoinSet::new(),
         fences_changed: Arc::default(),
         next_update: None,
@@ -203,7 +231,7 @@ impl ExportTask {
                 error!("export {name}: the target confirmed no last flush, so writes may be lost")
             }
         }
-        let closed = volume.0.close();
+        let closed = volume.close();
         self.tasks.shutdown().await;
         self.attempt.shutdown().await;
         self.set.paths.clear();
@@ -226,13 +254,12 @@ impl ExportTask {
                     (path.probe, path.io.nexus) = (report.result, report.nexus);
                 }
             }
-            Some(counts) = async { Some(self.volume_watch.as_mut()?.await) } => {
-                self.volume_watch = None;
+            (queue, counts) = next_change(&mut self.queues) => {
                 match counts {
-                    Ok(counts) => self.handle_volume_change(counts),
+                    Ok(counts) => self.handle_volume_change(queue, counts),
                     Err(cause) => return error!("export {}: {cause}", self.set.config.name),
                 }
-                self.volume_watch = self.volume.as_deref().map(Volume::invalidations);
+                self.queues[queue].watch = self.volume.as_ref().map(|it| it.invalidations(queue));
             }
             Some(Ok((attempt, result))) = self.attempt.join_next() => {
                 self.set.handle_attempt(Instant::now(), attempt, result);
@@ -254,10 +281,23 @@ impl ExportTask {
             let name = &old.name;
             error!("export {name} keeps its old replay settings until iserd is restarted");
         }
+        if self
+            .remote
+            .context
+            .local
+            .engine
+            .limit_queues(new.options.queues)
+            != self.queues.len()
+        {
+            error!(
+                "export {} keeps its number of queues until iserd is restarted",
+                old.name
+            );
+        }
         self.set.config = new.clone();
         let wanted = || new.paths.iter().zip(&desired.sessions);
         let is = |path: &Path<PathIo>, (address, session): (&LunAddress, &Arc<Session>)| {
-            path.address == *address && Arc::ptr_eq(&path.io.session, session)
+            path.address == *address && std::ptr::eq(path.io.session.first_queue(), &**session)
         };
         let position = |path: &Path<PathIo>| wanted().position(|each| is(path, each));
         for path in (self.set.paths).extract_if(.., |path| position(path).is_none()) {
@@ -277,7 +317,17 @@ impl ExportTask {
         let route = RouteIndex::all()
             .find(|route| self.set.paths.iter().all(|path| path.io.route != *route))
             .expect("an export has no more paths than a volume has routes");
-        let (invalidations, receiver) = watch::channel(self.invalidations);
+        for queue in 0..self.queues.len() {
+            self.add_route(
+                address,
+                session.for_queue(&self.remote, queue),
+                route.on(queue),
+            );
+        }
+    }
+
+    fn add_route(&mut self, address: &LunAddress, session: Arc<Session>, route: RouteIndex) {
+        let (invalidations, receiver) = watch::channel(self.queues[route.queue].invalidations);
         self.set.add(address.clone(), |id| {
             let task = PathTask {
                 id,
@@ -288,7 +338,7 @@ impl ExportTask {
                 reports: self.reports.0.clone(),
             };
             PathIo {
-                session: session.clone(),
+                session,
                 route,
                 invalidations,
                 task: self.tasks.spawn(task.run()),
@@ -320,61 +370,7 @@ impl ExportTask {
         {
             self.update_at(Instant::now() + pause);
         }
-        let is_unreported = self.invalidations.lost_write != 0;
+        let is_unreported = (self.queues.iter()).any(|it| it.invalidations.lost_write != 0);
         self.record_lost_write(is_unreported).await;
-    }
-
-    fn publish(&self) {
-        let (config, paths) = (&self.set.config, &self.set.paths);
-        let is_avoided = |path: &Path<PathIo>| path.io.route.is_in(self.invalidations.avoided);
-        let preference = |path: &Path<PathIo>| Some((is_avoided(path), path.state.rank()?));
-        let best = paths.iter().filter_map(preference).min();
-        let served = self.volume.clone().zip(self.set.adopted.as_ref());
-        let device = served.map(|(volume, AdoptedDisk { identity, disk, .. })| Device {
-            volume,
-            identity: identity.clone(),
-            size: disk.capacity.size,
-            block_size: disk.capacity.block_size,
-            physical_block_size: disk.capacity.physical_block_size,
-            read_only: config.options.read_only || disk.mode.write_protected,
-            can_trim: can_trim(disk),
-        });
-        let view_of = |path: &Path<PathIo>| PathView {
-            address: path.address.clone(),
-            state: match preference(path) {
-                None => PathStatus::Down,
-                own if own == best => PathStatus::Active,
-                _ => PathStatus::Standby,
-            },
-            route: path.io.route,
-            problem: path.state.problem().cloned(),
-            session: path.io.session.clone(),
-            outage: Outage::default(),
-        };
-        self.view.send_modify(|view| {
-            let name = &config.name;
-            let was_up = view.device.is_some() && view.down_since.is_none();
-            match &device {
-                Some(device) if best.is_some() && !was_up => info!(
-                    "export is up: {name} ({}, blocks of {}, identity {})",
-                    format_size(device.size),
-                    device.block_size,
-                    device.identity
-                ),
-                Some(_) if best.is_none() && was_up => warn!("export has no path: {name}"),
-                _ => {}
-            }
-            let mut new = View {
-                outage: Outage::default(),
-                config: config.clone(),
-                down_since: (best.is_none()).then(|| view.down_since.unwrap_or_else(Instant::now)),
-                device,
-                paths: paths.iter().map(view_of).collect(),
-                swapped: self.set.is_swapped(),
-                expects_path: self.set.expects_path(),
-            };
-            new.follow(view);
-            *view = new;
-        });
     }
 }

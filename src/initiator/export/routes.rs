@@ -11,6 +11,7 @@ use crate::initiator::fence::{RoutedPath, TargetPort};
 use crate::initiator::limits::volume_args;
 use crate::initiator::path::{ActivationAction, Path};
 use crate::initiator::probe::{Disk, Prober};
+use crate::initiator::transport::queue_suffix;
 
 /// After the marker could not be written, or the volume has refused a call.
 const RETRY: Duration = Duration::from_secs(2);
@@ -26,14 +27,18 @@ fn symptom(sickness: Sickness) -> &'static str {
 }
 
 impl ExportTask {
-    pub(super) fn handle_volume_change(&mut self, new: RouteInvalidations) {
-        let old = std::mem::replace(&mut self.invalidations, new);
+    pub(super) fn handle_volume_change(&mut self, queue: usize, new: RouteInvalidations) {
+        let old = std::mem::replace(&mut self.queues[queue].invalidations, new);
         let name = &self.set.config.name;
         for Path { address, io, .. } in &self.set.paths {
             // A change that one path has seen may concern the others, so all of them probe again.
             if new.counts != old.counts {
-                io.invalidations.send_replace(new);
+                (io.invalidations).send_replace(self.queues[io.route.queue].invalidations);
             }
+            if io.route.queue != queue {
+                continue;
+            }
+            let address = format!("{address}{}", queue_suffix(queue));
             match (old.sickness(io.route), new.sickness(io.route)) {
                 (None, Some(sickness)) => {
                     warn!(
@@ -51,7 +56,7 @@ impl ExportTask {
     fn unrecorded_port(&self, path: &Path<PathIo>) -> Option<TargetPort> {
         let (disk, nexus) = self.set.matching_disk(path).zip(path.io.nexus.as_ref())?;
         // Which export has a second session's ID depends on the order of reloads, so no login fences it.
-        let scope = (nexus.link.login.scope).filter(|_| path.io.session.is_first);
+        let scope = (nexus.link.login.scope).filter(|_| path.io.session.is_first());
         let port = TargetPort {
             scope: scope.map(|scope| scope.to_string()),
             relative_port: disk.info.relative_port,
@@ -71,8 +76,12 @@ impl ExportTask {
             };
             let initiator = context.local.name_at(&path.address.portal);
             let (disk, marker) = (exported(&self.set.config, adopted), &context.marker);
-            path.io.entry = marker.add_path(disk.record(&path.address, initiator, port.clone()));
-            let saved = marker.mark_running(!path.io.session.is_first).await;
+            let queue = path.io.route.queue;
+            path.io.entry =
+                marker.add_path(disk.record(&path.address, queue, initiator, port.clone()));
+            let saved = marker
+                .mark_running(!path.io.session.is_first() || queue > 0)
+                .await;
             path.io.recorded_port = port.filter(|_| saved.is_ok());
             if let Err(cause) = saved {
                 path.blocker = Some(cause.to_string());
@@ -160,6 +169,7 @@ impl ExportTask {
                     lun: nexus.lun,
                     rank,
                     invalidations: nexus.invalidations,
+                    identity_page: &nexus.identity_page,
                 }
             });
             calls.push((index, volume.set_route(path.io.route, route)));

@@ -18,6 +18,7 @@ use crate::config::LunAddress;
 use crate::engine::{Peer, WriteOrigin};
 use crate::initiator::probe::{Prober, find_lun};
 use crate::initiator::session::{AlternatePortal, LoginSender, Session, SessionLink};
+use crate::initiator::transport::queue_suffix;
 use crate::initiator::{Failure, lock};
 
 /// A path that is one of the volume's routes.
@@ -79,8 +80,11 @@ impl InDoubtWrites {
     /// `routes` are the working paths of an export of this disk.
     pub fn offer_portals(&self, export: &str, routes: &[RoutedPath]) {
         if let Some(own) = &*lock(&self.session) {
-            let is_other =
-                |other: &Arc<Session>| other.target == own.target && !Arc::ptr_eq(other, own);
+            // The other queues of its own path offer no other way.
+            let is_other = |other: &Arc<Session>| {
+                let is_same_path = other.portal == own.portal && other.queue != own.queue;
+                other.target == own.target && !Arc::ptr_eq(other, own) && !is_same_path
+            };
             let others = routes.iter().filter(|path| is_other(&path.session));
             let portals = others.map(|path| AlternatePortal {
                 portal: path.link.portal.clone(),
@@ -190,7 +194,13 @@ impl InDoubtTable {
 
     fn finish(&self, set: &Arc<InDoubtWrites>, end: FenceEnd) {
         *lock(&set.session) = None;
-        let PathRecord { export, path, .. } = &set.record;
+        let PathRecord {
+            export,
+            path,
+            queue,
+            ..
+        } = &set.record;
+        let path = format!("{path}{}", queue_suffix(*queue));
         match end {
             FenceEnd::Abandoned => return,
             FenceEnd::Fenced => info!("export {export}: the lost session of {path} is fenced"),

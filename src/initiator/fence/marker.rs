@@ -24,7 +24,8 @@ const RUN: Record = Record {
 const RUNNING: &str = "initiator";
 /// The name of that record after a clean stop. Renaming it back needs no room on a full disk.
 const STOPPED: &str = "stopped";
-/// Present once the daemon has had a second session to some portal and target.
+/// Present once the daemon has had a second session to some portal and target. The first release then
+/// trusts no fence.
 const EXTRA_SESSIONS: &str = "extra-sessions";
 /// The paths that may have writes on their way. The next daemon's exports may not have them all.
 const PATHS: &str = "paths";
@@ -72,9 +73,11 @@ struct Saved {
 
 impl Saved {
     /// Whether there was a second session to some portal and target, on a path that the list does not mark.
-    fn has_unlisted_sessions(&self) -> bool {
+    /// A further queue counts as one, but only if the list is known to be the crashed daemon's own.
+    fn has_unlisted_sessions(&self, is_own_list: bool) -> bool {
         let mut ports = self.paths.iter().map(|record| record.port.as_ref());
-        let marks_one = ports.clone().flatten().any(|port| port.scope.is_none());
+        let marks_one = ports.clone().flatten().any(|port| port.scope.is_none())
+            || (is_own_list && self.paths.iter().any(|record| record.queue > 0));
         self.has_extra_sessions && (!marks_one || ports.any(|port| port.is_none()))
     }
 }
@@ -199,7 +202,7 @@ impl UncleanMarker {
             crash: crashed.map(|run| Crash {
                 has_list,
                 may_be_earlier_release: !run.knows_sources,
-                cannot_fence: saved.has_unlisted_sessions() || saved.is_incomplete,
+                cannot_fence: saved.has_unlisted_sessions(run.knows_sources) || saved.is_incomplete,
             }),
             files: Some(Arc::new(Files {
                 state: state.clone(),

@@ -1,6 +1,6 @@
 //! Records of paths and lost writes, and which of them belong to an export's disk. No I/O.
 //!
-//! The state folder stores these types, so their fields cannot change.
+//! The state folder stores these types, so their fields cannot change, and a new one needs a default.
 
 use std::time::Duration;
 
@@ -29,6 +29,9 @@ pub struct PathRecord {
     pub quarantine: Duration,
     /// `None` for a path that is only suspected.
     pub port: Option<TargetPort>,
+    /// Each queue has a session ID of its own.
+    #[serde(default)]
+    pub queue: usize,
 }
 
 /// In lower case, since another spelling may lead to the same target.
@@ -43,8 +46,19 @@ impl PathRecord {
 
     /// Whether both call for the same fence, whatever the export's name and quarantine.
     pub fn is_same_session(&self, other: &Self) -> bool {
-        (&self.identity, &self.path, &self.initiator, &self.port)
-            == (&other.identity, &other.path, &other.initiator, &other.port)
+        (
+            &self.identity,
+            &self.path,
+            &self.initiator,
+            &self.port,
+            self.queue,
+        ) == (
+            &other.identity,
+            &other.path,
+            &other.initiator,
+            &other.port,
+            other.queue,
+        )
     }
 }
 
@@ -84,6 +98,7 @@ impl ExportedDisk<'_> {
     pub fn record(
         self,
         at: &LunAddress,
+        queue: usize,
         initiator: String,
         port: Option<TargetPort>,
     ) -> PathRecord {
@@ -94,6 +109,7 @@ impl ExportedDisk<'_> {
             initiator,
             quarantine: self.config.options.quarantine,
             port,
+            queue,
         }
     }
 
@@ -144,8 +160,11 @@ impl ExportedDisk<'_> {
     ) -> Vec<(PathRecord, Option<Proof>)> {
         let mut records = listed.clone();
         for address in &self.config.paths {
-            if !records.iter().any(|known| known.is_at(address)) {
-                records.push(self.record(address, initiator_at(&address.portal), None));
+            if !records
+                .iter()
+                .any(|known| known.queue == 0 && known.is_at(address))
+            {
+                records.push(self.record(address, 0, initiator_at(&address.portal), None));
             }
         }
         let with_proof = |record: PathRecord| {

@@ -294,7 +294,7 @@ fn a_stop_abandons_the_fence_and_keeps_the_blocks_locked() {
 
 fn record(export_name: &str, portal: usize, port: Option<TargetPort>) -> PathRecord {
     let (config, disk) = (export(export_name, 0..1), disk("a"));
-    exported(&config, &disk).record(&address(portal), "host".into(), port)
+    exported(&config, &disk).record(&address(portal), 0, "host".into(), port)
 }
 
 #[test]

@@ -13,6 +13,7 @@ use super::driver::{InDoubtWrites, RoutedPath};
 use super::machine::Fence;
 use super::proof::LostSession;
 use super::records::ExportedDisk;
+use crate::config::MAX_QUEUES;
 use crate::engine::{self, Peer, Volume, WriteOrigin, Writes};
 use crate::initiator::Failure;
 use crate::initiator::remote::Remote;
@@ -30,7 +31,8 @@ struct UsedLink {
 
 pub struct VolumeFences {
     remote: Arc<Remote>,
-    peer: Arc<Peer>,
+    /// By queue.
+    peers: Vec<Arc<Peer>>,
     volume: Arc<Volume>,
     routes: Vec<RoutedPath>,
     links: Vec<UsedLink>,
@@ -45,6 +47,7 @@ impl VolumeFences {
     /// From then on, `changed` is notified whenever [`Self::update`] is due.
     pub async fn open(
         remote: Arc<Remote>,
+        peers: Vec<Arc<Peer>>,
         volume: Arc<Volume>,
         disk: ExportedDisk<'_>,
         changed: &Arc<Notify>,
@@ -55,6 +58,8 @@ impl VolumeFences {
         if let Some((crash, end)) = marker.crash.zip(marker.quarantine_end(disk.config)) {
             let initiator_at = |portal: &_| remote.context.local.name_at(portal);
             for (record, proof) in disk.fences_after(crash, listed, initiator_at) {
+                // The record was stored, so a damaged one may name any queue.
+                let proof = proof.filter(|_| record.queue < MAX_QUEUES);
                 // Nothing says which blocks the crashed daemon was writing.
                 let whole_disk = std::iter::once(0..u64::MAX).collect();
                 let entry = marker.add_path(record.clone());
@@ -67,7 +72,7 @@ impl VolumeFences {
         });
         lock_blocks(&volume, &inherited).await?;
         Ok(Self {
-            peer: remote.peer().await?,
+            peers,
             remote,
             volume,
             routes: Vec::new(),
@@ -82,7 +87,7 @@ impl VolumeFences {
         for path in &routes {
             if !(self.links.iter()).any(|used| used.origin.uses(&path.link.link)) {
                 self.links.push(UsedLink {
-                    origin: WriteOrigin::new(&self.volume, &path.link.link),
+                    origin: WriteOrigin::new(&self.volume, path.session.queue, &path.link.link),
                     path: path.clone(),
                     _in_use: path.session.use_link(),
                 });
@@ -100,7 +105,8 @@ impl VolumeFences {
                 self.links.push(used);
                 continue;
             }
-            match self.peer.writes(used.origin).await {
+            let queue = used.path.session.queue;
+            match self.peers[queue].writes(used.origin).await {
                 Ok(Writes::Answered) => {}
                 // After an error the writes count as in flight, and the core is asked again.
                 Ok(Writes::InFlight) | Err(_) => {
@@ -110,11 +116,11 @@ impl VolumeFences {
                 Ok(Writes::InDoubt(ranges, quarantine_left)) => {
                     let (context, path) = (&self.remote.context, used.path);
                     let initiator = context.local.name_at(&path.address.portal);
-                    let record = disk.record(&path.address, initiator, None);
+                    let record = disk.record(&path.address, queue, initiator, None);
                     let (login, port) = (path.link.login, path.relative_port);
                     let proof = disk.proof(LostSession::Own { login, port }, path.address);
                     let fence = Fence::new(Some(proof), Instant::now() + quarantine_left);
-                    let origin = Some((self.peer.clone(), used.origin));
+                    let origin = Some((self.peers[queue].clone(), used.origin));
                     let set = (context.in_doubt).insert(record, ranges, fence, path.entry, origin);
                     // Both come before `used` is dropped, which lets the session log in again.
                     set.set_session(path.session);
@@ -153,7 +159,8 @@ impl VolumeFences {
         for set in self.inherited.iter().filter(|set| set.needs_session()) {
             let address = disk.config.paths.iter().find(|at| set.record.is_at(at));
             if let Some(session) = address.and_then(|at| self.remote.first_session(at)) {
-                set.set_session(session);
+                // The crashed daemon may have had more queues than this one.
+                set.set_session(session.for_queue(&self.remote, set.record.queue));
             }
         }
         // Portals are offered only for writes that are known to be this disk's. Otherwise they could

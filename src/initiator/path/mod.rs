@@ -85,7 +85,7 @@ pub struct Path<Io> {
 /// The paths of one export, and the disk that they must lead to.
 pub struct PathSet<Io> {
     pub config: Arc<config::Export>,
-    /// In the order of the config.
+    /// In the order of the config. With several queues, an address has a path for each, one after another.
     pub paths: Vec<Path<Io>>,
     pub adopted: Option<AdoptedDisk>,
     activation: Activation,

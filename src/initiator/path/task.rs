@@ -23,6 +23,8 @@ pub struct Nexus {
     pub invalidations: u32,
     /// The check met a unit attention.
     pub was_reset: bool,
+    /// With this, the core can check for a swapped disk by itself.
+    pub identity_page: Vec<u8>,
 }
 
 pub struct PathReport {
@@ -37,7 +39,7 @@ pub struct PathTask {
     pub session: Arc<Session>,
     pub address: LunAddress,
     pub route: RouteIndex,
-    /// Each notification asks for another check, even if the counts are the same.
+    /// Those of the route's queue. Each notification asks for another check, even if the counts are the same.
     pub invalidations: watch::Receiver<RouteInvalidations>,
     pub reports: mpsc::Sender<PathReport>,
 }
@@ -68,6 +70,7 @@ impl PathTask {
         };
         let nexus = Nexus {
             was_reset: prober.met_attention,
+            identity_page: prober.identity_page,
             invalidations: self.route.of(&counts.counts),
             link,
             lun,

@@ -161,7 +161,12 @@ impl<Io> PathSet<Io> {
 
     /// Sets each path's state.
     pub(super) fn validate(&mut self) {
-        for (index, position) in (0..self.paths.len()).zip(0..) {
+        let mut position = 0;
+        for index in 0..self.paths.len() {
+            let earlier = index.checked_sub(1).map(|earlier| &self.paths[earlier]);
+            let on_other_queue = earlier.filter(|it| it.address == self.paths[index].address);
+            let logged_there = on_other_queue.and_then(|it| it.state.problem().cloned());
+            position += u32::from(earlier.is_some() && on_other_queue.is_none());
             let state = self.next_state(&self.paths[index], position);
             let logged = self.paths[index].state.problem().cloned();
             // The disk may have been resized, and the other paths not yet told.
@@ -169,7 +174,8 @@ impl<Io> PathSet<Io> {
                 (self.paths.iter_mut()).for_each(|path| path.wants_probe = true);
             }
             let (name, path) = (&self.config.name, &mut self.paths[index]);
-            if let Some(problem) = state.problem().filter(|it| logged.as_ref() != Some(it)) {
+            let is_new = |it: &&String| ![&logged, &logged_there].contains(&&Some((*it).clone()));
+            if let Some(problem) = state.problem().filter(is_new) {
                 warn!("export {name}: cannot use {}: {problem}", path.address);
             }
             path.was_routed |= state.rank().is_some();

@@ -137,6 +137,8 @@ pub struct Prober<'a> {
     pages: SupportedPages,
     /// Whether any command met a unit attention.
     pub met_attention: bool,
+    /// The page of designators as it was last read, if no other disk can have the same. Otherwise empty.
+    pub identity_page: Vec<u8>,
 }
 
 impl<'a> Prober<'a> {
@@ -146,6 +148,7 @@ impl<'a> Prober<'a> {
             lun,
             pages: SupportedPages::default(),
             met_attention: false,
+            identity_page: Vec::new(),
         }
     }
 
@@ -256,8 +259,9 @@ impl<'a> Prober<'a> {
         self.pages = SupportedPages::default();
         let pages = self.query(&SupportedPages::COMMAND, SupportedPages::parse);
         self.pages = tolerate(pages.await, ProbeError::is_refusal)?.unwrap_or_default();
-        let names = self.identity_page(&Identification::COMMAND, Identification::parse);
-        let names = names.await?;
+        self.identity_page.clear();
+        let (names, page) =
+            (self.identity_page(&Identification::COMMAND, Identification::parse_with_page)).await?;
         (info.relative_port, info.port_group) = (names.relative_port, names.port_group);
         let serial = match self.identity_page(&Serial::COMMAND, Serial::parse).await {
             Err(error) if error.is_about_command() && !names.needs_serial(&info.inquiry) => {
@@ -266,6 +270,12 @@ impl<'a> Prober<'a> {
             other => other?,
         };
         info.identity = Identity::of(&info.inquiry, &names, &serial);
+        if info.inquiry.swaps_silently()
+            && info.ambiguity().is_none()
+            && !names.needs_serial(&info.inquiry)
+        {
+            self.identity_page = page;
+        }
         Ok(())
     }
 

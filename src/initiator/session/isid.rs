@@ -17,8 +17,8 @@ impl SessionIndex {
     pub const FIRST: Self = Self(0);
 }
 
-/// The target's name is in lower case, since two spellings may lead to one target.
-type Key = (Portal, String, SessionIndex);
+/// The target's name is in lower case, since two spellings may lead to one target. The last is the queue.
+type Key = (Portal, String, SessionIndex, usize);
 
 /// The sessions that have one ID: at most one in use, and earlier ones that are logging out.
 #[derive(Default)]
@@ -47,10 +47,26 @@ impl IsidLeases {
         if table.len() > 2 * self.alive.receiver_count() {
             table.retain(|_, lessees| lessees.turn.strong_count() > 0);
         }
-        let mut key = (portal.clone(), target.lower_case(), SessionIndex::FIRST);
+        let mut key = (portal.clone(), target.lower_case(), SessionIndex::FIRST, 0);
         while (table.get(&key)).is_some_and(|lessees| lessees.in_use.strong_count() > 0) {
             key.2.0 += 1;
         }
+        self.enter(&mut table, key, user)
+    }
+
+    /// For another queue of the session that has leased this index.
+    pub fn lease_queue(
+        &self,
+        portal: &Portal,
+        target: &TargetName,
+        index: SessionIndex,
+        queue: usize,
+    ) -> IsidLease {
+        let key = (portal.clone(), target.lower_case(), index, queue);
+        self.enter(&mut lock(&self.table), key, &Arc::default())
+    }
+
+    fn enter(&self, table: &mut BTreeMap<Key, Lessees>, key: Key, user: &Arc<()>) -> IsidLease {
         let (index, lessees) = (key.2, table.entry(key).or_default());
         let turn = lessees.turn.upgrade().unwrap_or_default();
         (lessees.in_use, lessees.turn) = (Arc::downgrade(user), Arc::downgrade(&turn));

@@ -1,16 +1,23 @@
 //! A session to one portal and target, as its users see it. The LUNs of a target share it.
+//!
+//! It serves the first queue of their exports. Each further queue has a session of its own, which follows
+//! the first one's settings.
 
+mod channels;
 mod isid;
 mod listing;
 mod task;
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::timeout;
 
 pub use self::isid::IsidLeases;
+use self::isid::SessionIndex;
+use super::lock;
 use super::spelling::Spelling;
 use super::transport::Scope;
 use crate::config::{Portal, SessionOptions, TargetName};
@@ -24,6 +31,12 @@ const LOGOUT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Counts the logins with one session ID. Each began after the link of the one before had closed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LoginNumber(pub u64);
+
+impl LoginNumber {
+    fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
 
 /// What decides which earlier sessions a login has replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +112,8 @@ struct Signals {
     subscribers: watch::Sender<Vec<Subscriber>>,
     /// The target is known to have its name in this spelling.
     is_certain: watch::Sender<bool>,
+    /// On SRP: another queue needs a later login than this one for a fence.
+    outdated: watch::Sender<LoginNumber>,
 }
 
 /// It logs out when the last reference goes.
@@ -107,16 +122,34 @@ pub struct Session {
     pub target: TargetName,
     /// Also changes whenever the target says that its LUNs have changed.
     pub state: watch::Receiver<SessionState>,
-    /// It has [`isid::SessionIndex::FIRST`], so an earlier daemon's first session had the same ID.
-    pub(super) is_first: bool,
+    pub(super) queue: usize,
+    index: SessionIndex,
     signals: Arc<Signals>,
     /// The task ends when this closes.
     options: watch::Sender<SessionOptions>,
     /// Marks the ISID lease as in use.
     _lease_user: Arc<()>,
+    /// The first queue's session has those of the others, and each of those keeps it alive.
+    other_queues: Mutex<BTreeMap<usize, Weak<Session>>>,
+    first_queue: Option<Arc<Session>>,
 }
 
 impl Session {
+    /// An earlier daemon's first session to this portal and target had the same ID on this queue.
+    pub(super) fn is_first(&self) -> bool {
+        self.index == SessionIndex::FIRST
+    }
+
+    pub(super) fn first_queue(&self) -> &Self {
+        self.first_queue.as_deref().unwrap_or(self)
+    }
+
+    fn on_all_queues(&self, change: impl Fn(&Self)) {
+        change(self);
+        let others = Vec::from_iter(lock(&self.other_queues).values().filter_map(Weak::upgrade));
+        others.iter().for_each(|other| change(other));
+    }
+
     /// Of all its links so far.
     pub async fn stats(&self) -> IoStats {
         let state = self.state.borrow().clone();
@@ -155,12 +188,12 @@ impl Session {
 
     /// New credentials apply at the next login. Any other change causes a new login.
     pub(super) fn set_options(&self, options: SessionOptions) {
-        self.options.send_replace(options);
+        self.on_all_queues(|each| drop(each.options.send_replace(options.clone())));
     }
 
     /// From now on, the target's name is not tried in lower case.
     pub(super) fn require_exact_spelling(&self) {
-        self.signals.is_certain.send_replace(true);
+        self.on_all_queues(|each| _ = each.signals.is_certain.send_replace(true));
     }
 
     /// Whether it has logged in to the target that has its name in lower case.

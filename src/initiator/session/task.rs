@@ -3,14 +3,16 @@
 //! It makes every login with the session's ID, including those through other portals for a fence,
 //! because two at once would end each other.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
-use super::isid::{IsidLease, SessionIndex};
+use super::channels::FirstChannel;
+use super::isid::IsidLease;
 use super::listing::{self, LISTING_WAIT};
 use super::{
     AlternatePortal, LoginInfo, LoginNumber, Session, SessionLink, SessionState, Signals,
@@ -18,10 +20,10 @@ use super::{
 };
 use crate::config::{Portal, SessionOptions, TargetName};
 use crate::engine::{Link, LinkEvent, Peer, Rdma};
-use crate::initiator::Failure;
 use crate::initiator::backoff::{Backoff, Evictions};
 use crate::initiator::remote::Remote;
 use crate::initiator::transport::{LoggedIn, Login};
+use crate::initiator::{Failure, lock};
 use crate::state::HostIdentity;
 
 /// How long the exports of a link that has ended may take to say which of their writes need a fence.
@@ -30,6 +32,8 @@ const LINK_USERS_TIMEOUT: Duration = Duration::from_secs(1);
 /// a fence's INQUIRY for as long as that one LUN is stuck. The time doubles while the own portal stays down.
 const FIRST_FENCE_WAIT: Duration = Duration::from_secs(3);
 const LONGEST_FENCE_WAIT: Duration = Duration::from_secs(12);
+
+const FIRST_CHANNEL_ENDED: &str = "the channel of the first queue has ended";
 
 struct SessionTask {
     name: String,
@@ -47,6 +51,8 @@ struct SessionTask {
     link: Option<Arc<Link>>,
     last_login: LoginNumber,
     fence_wait: Duration,
+    /// For a further queue on SRP.
+    first_channel: Option<FirstChannel>,
 }
 
 impl Session {
@@ -58,20 +64,67 @@ impl Session {
     ) -> Arc<Self> {
         let lease_user = Arc::new(());
         let lease = remote.context.isids.lease(portal, &target, &lease_user);
+        Self::spawn(remote, portal, target, options, (lease, lease_user), None)
+    }
+
+    /// The session of this path for that queue. This one is the first queue's.
+    pub(in crate::initiator) fn for_queue(
+        self: &Arc<Self>,
+        remote: &Arc<Remote>,
+        queue: usize,
+    ) -> Arc<Self> {
+        if queue == 0 {
+            return self.clone();
+        }
+        let mut others = lock(&self.other_queues);
+        if let Some(running) = others.get(&queue).and_then(Weak::upgrade) {
+            return running;
+        }
+        let (portal, mut target) = (&self.portal, self.target.clone());
+        target.is_certain = *self.signals.is_certain.borrow();
+        let lease = (remote.context.isids).lease_queue(portal, &target, self.index, queue);
+        let (lease, first) = ((lease, Arc::default()), Some((self.clone(), queue)));
+        let session = Self::spawn(remote.clone(), portal, target, self.options(), lease, first);
+        others.insert(queue, Arc::downgrade(&session));
+        session
+    }
+
+    /// `beside` is the first queue's session and this one's queue, unless this is the first.
+    fn spawn(
+        remote: Arc<Remote>,
+        portal: &Portal,
+        target: TargetName,
+        options: SessionOptions,
+        (lease, lease_user): (IsidLease, Arc<()>),
+        beside: Option<(Arc<Self>, usize)>,
+    ) -> Arc<Self> {
         let (state, index) = (watch::Sender::default(), lease.index);
+        let (first_queue, queue) = beside.unzip();
+        let first_channel = first_queue.as_deref().filter(|_| portal.transport.is_srp());
+        let first_channel = first_channel.map(FirstChannel::of);
         let session = Arc::new(Self {
             portal: portal.clone(),
             target: target.clone(),
             state: state.subscribe(),
-            is_first: index == SessionIndex::FIRST,
+            queue: queue.unwrap_or_default(),
+            index,
             signals: Arc::default(),
             options: watch::Sender::new(options.clone()),
             _lease_user: lease_user,
+            other_queues: Mutex::default(),
+            first_queue,
         });
         session.signals.is_certain.send_replace(target.is_certain);
         let local = remote.context.local.clone();
         let identity = local.identity.subscribe();
-        let login = Login::new(local, portal.clone(), target, options, index.0);
+        let login = Login::for_queue(
+            local,
+            portal.clone(),
+            target,
+            options,
+            index.0,
+            session.queue,
+        );
         let task = SessionTask {
             name: login.name(),
             identity,
@@ -86,6 +139,7 @@ impl Session {
             link: None,
             last_login: LoginNumber::default(),
             fence_wait: FIRST_FENCE_WAIT,
+            first_channel,
         };
         tokio::spawn(task.run(lease));
         session
@@ -191,12 +245,17 @@ impl SessionTask {
     }
 
     async fn log_in(&mut self) -> Result<SessionLink, Failure> {
-        let peer = self.remote.peer().await?;
+        let peer = self.remote.peer(self.login.queue).await?;
         self.login.options = self.options.borrow_and_update().clone();
         self.login.target.is_certain = *self.signals.is_certain.borrow();
         self.identity.mark_unchanged();
-        self.try_alternates(&peer).await;
-        let mut logged_in = self.login.run(&peer).await?;
+        let (mut logged_in, number) = match &self.first_channel {
+            Some(first) => self.add_channel(first, &peer).await?,
+            None => {
+                self.try_alternates(&peer).await;
+                (self.login.run(&peer).await?, self.last_login.next())
+            }
+        };
         self.fence_wait = FIRST_FENCE_WAIT;
         let is_new = |rdma: &&Rdma| self.state.borrow().rdma.as_ref() != Some(rdma);
         if let Some(rdma) = logged_in.rdma.as_ref().filter(is_new) {
@@ -216,12 +275,38 @@ impl SessionTask {
         });
         self.login.portal = (logged_in.moved_to.take()).unwrap_or(self.login.portal.clone());
         self.login.last_spelling = logged_in.spelling.take();
-        Ok(self.register(logged_in, self.login.portal.clone(), true))
+        Ok(self.register(logged_in, number, self.login.portal.clone(), true))
+    }
+
+    /// Returns the channel with the number of the login that it belongs to.
+    async fn add_channel(
+        &self,
+        first: &FirstChannel,
+        peer: &Peer,
+    ) -> Result<(LoggedIn, LoginNumber), Failure> {
+        // That interrupts every queue, so it is done only for a fence.
+        if (self.subscribers.borrow().iter()).any(|fence| !fence.logins.is_closed()) {
+            first.outdate(self.last_login);
+        }
+        let login = first.login(|cause| self.report_down(&cause)).await;
+        let mut logged_in = self.login.run(peer).await?;
+        if !first.is_at(login.number) {
+            logged_in.link.0.close().await;
+            return Err(Failure::transient(FIRST_CHANNEL_ENDED));
+        }
+        logged_in.scope = logged_in.scope.filter(|own| Some(*own) == login.scope);
+        Ok((logged_in, login.number))
     }
 
     /// Counts a login, and keeps its link for the logout. The LUNs are still to be listed.
-    fn register(&mut self, logged_in: LoggedIn, portal: Portal, is_direct: bool) -> SessionLink {
-        self.last_login.0 += 1;
+    fn register(
+        &mut self,
+        logged_in: LoggedIn,
+        number: LoginNumber,
+        portal: Portal,
+        is_direct: bool,
+    ) -> SessionLink {
+        self.last_login = number;
         let spelling = self.login.last_spelling.as_ref();
         SessionLink {
             link: self.link.insert(Arc::new(logged_in.link)).clone(),
@@ -269,7 +354,8 @@ impl SessionTask {
             options: via.options,
             ..self.login.clone()
         };
-        let mut up = self.register(login.run(peer).await?, login.portal, false);
+        let logged_in = login.run(peer).await?;
+        let mut up = self.register(logged_in, self.last_login.next(), login.portal, false);
         let users = watch::Sender::new(());
         if let Ok(listed) = timeout(LISTING_WAIT, listing::list(up.clone())).await {
             up = listed?;
@@ -312,6 +398,9 @@ impl SessionTask {
             let (new, chap) = (new.clone(), current.chap.clone());
             SessionOptions { chap, ..new } != *current
         };
+        let (number, mut outdated) = (up.login.number, self.signals.outdated.subscribe());
+        let first_ended =
+            OptionFuture::from(self.first_channel.as_ref().map(|it| it.ended(number)));
         let announced = Notify::new();
         let logout_request = async {
             while link.watch().await? == LinkEvent::LunsChanged {
@@ -330,6 +419,10 @@ impl SessionTask {
             true = async { identity.wait_for(is_renamed).await.is_ok() } => "the initiator name has changed",
             true = async { is_certain.wait_for(|is| *is).await.is_ok() }, if is_respelled => {
                 "there is a target with exactly this spelling, so the one in lower case was another"
+            }
+            Some(()) = first_ended => FIRST_CHANNEL_ENDED,
+            true = async { outdated.wait_for(|last| *last >= number).await.is_ok() } => {
+                "another queue has lost writes, and only a new login ends its channel at the target"
             }
             never = listing::follow(up, &announced, &self.signals.relist, publish) => match never {},
         };

@@ -45,6 +45,11 @@ pub struct Identification {
 impl Identification {
     pub const COMMAND: Command = Command::vpd("INQUIRY for the identity", 0x83, 4096);
 
+    /// Also returns the page's bytes, without whatever pads it.
+    pub fn parse_with_page(data: &[u8]) -> Result<(Self, Vec<u8>), Violation> {
+        Ok((Self::parse(data)?, Self::COMMAND.vpd_page(data)?.to_vec()))
+    }
+
     /// Blank designators, and a last one that is cut short, are left out.
     pub fn parse(data: &[u8]) -> Result<Self, Violation> {
         let mut page = Self::default();

@@ -58,7 +58,7 @@ impl SickRun<'_> {
         2 * 3 * self.world.scenario.workers
     }
 
-    /// Each export learns by itself that the path is sick, while it may have all its commands there. After
+    /// Each queue of each export learns by itself that the path is sick, while it may have all its commands there. After
     /// that it sends a test READ each second, and I/O only once those pass and the path has rested.
     fn most_refusals(&self, kind: Kind) -> u64 {
         let until_sick = FAULTS_UNTIL_SICK + u64::from(self.most_commands());
@@ -69,7 +69,7 @@ impl SickRun<'_> {
             Kind::Aborting => until_sick + seconds,
             _ => (until_sick + 1) * TRIES_WHILE_BUSY + seconds,
         };
-        of_one_export * u64::from(self.world.scenario.luns)
+        of_one_export * u64::from(self.world.scenario.luns) * self.world.scenario.queues as u64
     }
 
     /// Once LUN 0's export has found the path sick, a write goes there only on trial: after test READs
@@ -200,7 +200,7 @@ impl SickRun<'_> {
             return Ok(());
         }
         let pauses = self.progress(0).pauses();
-        if kind == Kind::Mute && pauses > 1 {
+        if kind == Kind::Mute && pauses as usize > self.world.scenario.queues {
             return Err(format!("one sick path has held up an export {pauses} times").into());
         }
         if refused > self.most_refusals(kind) {

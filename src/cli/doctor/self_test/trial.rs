@@ -162,6 +162,7 @@ async fn exercise(peer: &Peer, link: &Link) -> Outcome<()> {
     };
     let volume = Volume::create(peer, NAME, &args).await?;
     let route = Route {
+        identity_page: &[],
         link,
         lun: LunId::ZERO,
         rank: Default::default(),
