@@ -2,10 +2,18 @@
  * A target may refuse or lose the sessions of one queue and keep those of another. The queue that has no
  * route then passes its requests to one that has, and gets them back when they have ended.
  *
+ * So does, for a while, a queue whose commands fail on all its routes. The commonest cause is a LUN with a
+ * short queue, which another session of the export keeps full.
+ *
  * A write keeps its place in the order at its own queue. The other one copies the data, since that is in
  * another arena.
  */
 #include "volume/internal.h"
+
+#define SHORTEST_BYPASS (5 * SECOND)
+#define LONGEST_BYPASS (300 * SECOND)
+/* A bypass lasts this many times as long as the failed command took, so that trying again costs little. */
+#define BYPASS_FACTOR 10
 
 static void leave_queue(struct volume_request *request)
 {
@@ -40,6 +48,38 @@ static struct group_member *find_routed(const struct group_member *own)
 		if (routed & 1U << (own->index + step) % group->size)
 			return &group->members[(own->index + step) % group->size];
 	return NULL;
+}
+
+static void end_bypass(struct timer *timer)
+{
+	struct volume_queue *queue = container_of(timer, struct volume_queue, bypass_timer);
+	timer_stop(timer);
+	queue->is_bypassed = false;
+	group_publish_routes(queue);
+	volume_kick(queue->volume);
+}
+
+void forward_begin_bypass(const struct piece *piece)
+{
+	struct volume_queue *queue = piece->request->queue;
+	if (queue->is_bypassed || !queue->best || !find_routed(queue->volume->member))
+		return;
+	uint64_t duration = BYPASS_FACTOR * (queue->reactor->now - piece->sent_at);
+	queue->is_bypassed = true;
+	queue->bypass_timer.fire = end_bypass;
+	timer_start(queue->reactor, &queue->bypass_timer,
+		    min64(max64(duration, SHORTEST_BYPASS), LONGEST_BYPASS));
+	group_publish_routes(queue);
+	volume_kick(queue->volume);
+	for_each_route(route, queue)
+		if (route->up && !route->unconfirmed)
+			block_path_recall(queue->paths, route->index);
+}
+
+void forward_review_bypass(struct volume_queue *queue)
+{
+	if (queue->is_bypassed && (!queue->best || !find_routed(queue->volume->member)))
+		end_bypass(&queue->bypass_timer);
 }
 
 bool forward_request(struct volume_request *request)

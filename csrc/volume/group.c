@@ -76,8 +76,8 @@ void group_publish_routes(struct volume_queue *queue)
 	struct volume_group *group = member->group;
 	uint32_t own = 1U << member->index;
 	_Atomic uint32_t *const sets[] = {&group->routed, &group->holding};
-	bool holds = !queue->best && !queue->hold_expired && !queue->volume->closing;
-	const bool is_in[] = {queue->best, holds};
+	bool is_routed = queue->best && !queue->is_bypassed;
+	const bool is_in[] = {is_routed, !is_routed && !queue->hold_expired && !queue->volume->closing};
 	bool has_changed = false;
 	/* It joins one set before it leaves the other, so that no member sees it in neither and gives up. */
 	for (size_t set = 0; set < ARRAY_SIZE(sets); set++)

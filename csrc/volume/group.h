@@ -47,8 +47,9 @@ struct volume_group {
 
 	/* Written seldom, and read for each write. */
 	uint32_t size;
-	_Atomic uint64_t doubts_until;    /* the latest expiry */
-	_Atomic uint32_t routed, holding; /* sets of queues: with a route; without, but within `hold` */
+	_Atomic uint64_t doubts_until; /* the latest expiry */
+	_Atomic uint32_t routed,
+		holding; /* sets of queues: with a route in use; without, but within `hold` */
 
 	alignas(CACHE_LINE) struct write_counts counts;
 	pthread_mutex_t lock;
@@ -71,7 +72,7 @@ int group_join(struct volume *volume);
 bool group_leave(struct volume *volume);
 /* Tells the other members in this set of queues. */
 void group_tell(struct group_member *member, uint32_t queues, enum group_news news);
-/* After a change of the queue's `best` or `hold_expired`. */
+/* After a change of the queue's `best`, `is_bypassed` or `hold_expired`. */
 void group_publish_routes(struct volume_queue *queue);
 /* Hands the request to that member, unless it has left. From then on it belongs to that member's thread. */
 bool group_pass(struct group_member *to, struct volume_request *request);
@@ -85,7 +86,11 @@ uint64_t shared_doubts_expiry(const struct volume_request *request);
 void shared_doubts_fenced(const struct volume *volume, uint64_t link);
 
 /* forward.c */
-/* For a parked request on a queue with no route. False if no other queue takes it. */
+/* The piece has failed, and its queue has no other route to try. */
+void forward_begin_bypass(const struct piece *piece);
+/* Ends the bypass if no other queue has a route. */
+void forward_review_bypass(struct volume_queue *queue);
+/* For a parked request that its queue does not serve. False if no other queue takes it. */
 bool forward_request(struct volume_request *request);
 /* A request of another queue has come to its end here. */
 void forward_return(struct volume_request *request);

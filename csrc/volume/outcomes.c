@@ -150,6 +150,10 @@ static enum piece_action act_on_outcome(struct piece *piece, const struct block_
 			(result->probe == PROBE_MEANWHILE && volume_problems_know_bad_block(piece));
 	if ((is_final && !retries_have_untried_route(piece)) || retries_are_exhausted(piece, outcome))
 		return fail(piece, result, result->problem);
+	bool may_be_session =
+		outcome == BLOCK_BUSY || outcome == BLOCK_PATH_ERROR || outcome == BLOCK_TIMED_OUT;
+	if (piece->request->volume->member && may_be_session && !retries_have_untried_route(piece))
+		forward_begin_bypass(piece);
 	return PIECE_RETRY;
 }
 

@@ -79,12 +79,19 @@ static inline void finish(struct volume_request *request)
 		request_complete(request);
 }
 
+/* Whether a flush's error was the route's fault can be found out only on the queue that met it. */
+static bool needs_other_queue(const struct volume_request *request)
+{
+	return !request->queue->best || (request->queue->is_bypassed && !request->retries.has_flush_error);
+}
+
 /* What keeps the request from sending, or else ISERD_AWAITS_TARGET. Sets `until` if time ends that wait. */
 static inline enum iserd_request_state obstacle(const struct volume_request *request, uint64_t *until)
 {
 	const struct volume_queue *queue = request->queue;
-	if (unlikely(!queue->best) ||
-	    (unlikely(queue->confirming) && !(queue->reads_ahead && request->op == BLOCK_READ)))
+	if (unlikely(!queue->best | queue->confirming | queue->is_bypassed) &&
+	    (needs_other_queue(request) ||
+	     (queue->confirming && !(queue->reads_ahead && request->op == BLOCK_READ))))
 		return ISERD_AWAITS_PATH;
 	if (unlikely(request->volume->journal.is_incomplete) && request->origin != FROM_REPLAY &&
 	    (request->volume->journal.next || journal_forbids_read(request)))
@@ -226,7 +233,6 @@ static int reason_to_give_up(const struct volume_request *request)
 	if (volume->closing)
 		return ESHUTDOWN;
 	if (!queue->best) {
-		/* Whether a flush's error was the route's fault can be found out on that route only. */
 		bool is_hopeless =
 			volume->member ? !group_may_serve(volume->member) || request->retries.has_flush_error
 				       : queue->hold_expired;
@@ -259,7 +265,7 @@ void request_resume_parked(struct volume_queue *queue)
 			finish(request);
 			continue;
 		}
-		if (!queue->best && queue->volume->member && forward_request(request))
+		if (queue->volume->member && needs_other_queue(request) && forward_request(request))
 			continue;
 		uint64_t until = FOREVER;
 		enum iserd_request_state state = obstacle(request, &until);

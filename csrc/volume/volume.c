@@ -64,6 +64,7 @@ static void on_kick(struct task *task)
 	struct volume_queue *queue = container_of(task, struct volume_queue, kick_task);
 	struct volume *volume = queue->volume;
 	swap_check_resend_stranded(queue);
+	forward_review_bypass(queue);
 	journal_replay_if_due(volume);
 	request_resume_parked(queue);
 	share_kick(queue);

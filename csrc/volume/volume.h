@@ -42,12 +42,14 @@ struct volume_queue {
 	struct problems problems;
 	struct timer hold_timer;
 	bool hold_expired;
+	bool is_bypassed; /* it has a route, but other queues serve its requests for now; see forward.c */
 	/* A route that would be used is unconfirmed; and every such route takes reads meanwhile. */
 	bool confirming, reads_ahead;
 	uint64_t active_at; /* the last request; kept only with `swaps_silently` */
 
 	uint32_t requests, pieces;
 	uint32_t forwarded; /* its requests that other queues have now */
+	struct timer bypass_timer;
 	struct list parked;
 	struct task kick_task;
 	struct timer kick_timer;

@@ -125,7 +125,25 @@ def test_a_swapped_disk_is_refused_until_the_right_one_returns(host, peer):
 
 
 @against("lio")
-def test_a_disk_that_is_swapped_under_an_idle_session_is_refused(peer):
+def test_the_first_read_after_a_pause_costs_one_more_command(host, peer):
+    peer.add()
+    proxy = IscsiProxy(host, peer.start())
+    handle = serve(peer, via=proxy).connect("data")
+    handle.pwrite(pattern(512), 0)
+
+    def commands_of_a_read():
+        time.sleep(0.6)
+        before = len(proxy.sent(Pdu.COMMAND))
+        assert handle.pread(512, 0) == pattern(512)
+        return [pdu.cdb[:3].hex() for pdu in proxy.sent(Pdu.COMMAND)[before:]]
+
+    # The probe that comes every 10 s may fall into one of them.
+    assert ["120183", "280000"] in (commands_of_a_read(), commands_of_a_read())
+
+
+@pytest.mark.parametrize("first", ["read", "write"])
+@against("lio")
+def test_a_disk_that_is_swapped_under_an_idle_session_is_refused(peer, first):
     peer.add()
     swapped = peer.add(f"{TARGET}-b")
     handle = serve(peer).connect("data")
@@ -136,7 +154,7 @@ def test_a_disk_that_is_swapped_under_an_idle_session_is_refused(peer):
         sleep 0.5
         ln -s {ROOT}/core/fileio_0/{swapped.path.name} disk""")
     with pytest.raises(nbd.Error, match="Input/output error"):
-        handle.pwrite(pattern(512, 1), 0)
+        handle.pread(512, 0) if first == "read" else handle.pwrite(pattern(512, 1), 0)
     assert swapped.allocated() == 0
 
 

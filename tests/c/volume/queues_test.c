@@ -201,6 +201,26 @@ static void a_queue_without_a_route_is_served_by_another(void **state)
 	assert_int_equal(other->volume.queue.stats.io.kinds[ISERD_IO_READ].operations, 0);
 }
 
+static void a_queue_whose_commands_fail_is_bypassed_for_a_while(void **state)
+{
+	(void)state;
+	struct rig_request read;
+	volume_rig_submit(one, &read, BLOCK_READ, 0, 512, data);
+	volume_rig_refuse(one, SCSI_ABORTED_COMMAND, 0, 0);
+	assert_int_equal(serve(other), 1);
+	assert_ended(&read, 0);
+	advance(4 * SECOND);
+	/* The last queue that is in use keeps its requests, whatever becomes of them. */
+	volume_rig_submit(one, &read, BLOCK_READ, 0, 512, data);
+	settle();
+	volume_rig_refuse(other, SCSI_ABORTED_COMMAND, 0, 0);
+	assert_int_equal(serve(other), 1);
+	advance(SECOND);
+	volume_rig_submit(one, &read, BLOCK_READ, 0, 512, data);
+	assert_int_equal(serve(one), 1);
+	assert_ended(&read, 0);
+}
+
 static void hold_runs_from_the_loss_of_the_last_route_of_any_queue(void **state)
 {
 	(void)state;
@@ -288,6 +308,7 @@ int main(void)
 		queues_test(a_lost_write_fails_the_next_flush_of_any_queue_once),
 		queues_test(a_write_that_awaits_its_flush_is_repeated_if_another_queue_took_the_error),
 		queues_test(a_queue_without_a_route_is_served_by_another),
+		queues_test(a_queue_whose_commands_fail_is_bypassed_for_a_while),
 		queues_test(hold_runs_from_the_loss_of_the_last_route_of_any_queue),
 		cmocka_unit_test_setup(a_close_waits_for_the_requests_that_are_away, start),
 		queues_test(a_write_from_a_socket_that_was_given_up_is_not_sent),
