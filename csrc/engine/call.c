@@ -16,6 +16,8 @@ struct call_message {
 	uint64_t handle;
 	enum iserd_op op;
 	int fd, second_fd;
+	void (*arrived)(struct call *call, void *context); /* for call_move */
+	void *context;
 	/* Any failure's text fits here, so failing needs no memory. */
 	alignas(8) uint8_t short_result[512];
 	alignas(8) uint8_t input[]; /* the arguments, and then the data */
@@ -104,15 +106,6 @@ int call_take_second_fd(struct call *call)
 	return fd;
 }
 
-static void end_open_call(struct shard *shard)
-{
-	INVARIANT(shard->open_calls > 0);
-	if (--shard->open_calls == 0 && shard->stopping) {
-		shard->stopped = true;
-		reactor_stop(shard->reactor);
-	}
-}
-
 void call_reply_in_place(struct call *call, size_t size)
 {
 	struct call_message *message = message_of(call);
@@ -126,7 +119,7 @@ void call_reply_in_place(struct call *call, size_t size)
 		reply_queue_push(shard->replies, &message->outgoing);
 	else
 		iserd_reply_free(&message->outgoing.reply);
-	end_open_call(shard);
+	engine_release(shard->engine);
 }
 
 uint8_t *call_result_space(struct call *call, size_t size)
@@ -177,10 +170,24 @@ void call_fail_errno(struct call *call, int error)
 	call_fail(call, error, "%s", errno_text(error));
 }
 
+static struct call_message *new_message(struct shard *shard, const struct iserd_request *request);
+
+/* With token 0 the reply is not sent. The call only tells when the object is gone. NULL if memory is short.
+ */
+static struct call *new_closing_call(struct shard *shard)
+{
+	struct call_message *message =
+		new_message(shard, &(struct iserd_request){.op = ISERD_OP_CLOSE, .fd = -1, .second_fd = -1});
+	if (!message)
+		return NULL;
+	shard->engine->holds++;
+	return &message->call;
+}
+
 void call_reply_handle(struct call *call, enum iserd_op op, struct object *object)
 {
 	if (!give_handle(call->shard, object)) {
-		object->type->close(object, NULL);
+		object->type->close(object, new_closing_call(call->shard));
 		call_fail(call, ENOMEM, "out of memory");
 		return;
 	}
@@ -194,10 +201,44 @@ void call_park(struct call **slot, struct call *call)
 	*slot = call;
 }
 
+struct shard *call_find_shard(const struct call *call, uint32_t index)
+{
+	struct iserd_engine *engine = call->shard->engine;
+	return index < engine->shard_count ? &engine->shards[index] : NULL;
+}
+
+struct reactor *shard_reactor(const struct shard *shard)
+{
+	return shard->reactor;
+}
+
+static void on_moved(struct task *task)
+{
+	struct call_message *message = container_of(task, struct call_message, task);
+	message->arrived(&message->call, message->context);
+}
+
+void call_move(struct call *call, struct shard *shard, void (*arrived)(struct call *call, void *context),
+	       void *context)
+{
+	if (shard == call->shard) {
+		arrived(call, context);
+		return;
+	}
+	struct call_message *message = message_of(call);
+	call->shard = shard;
+	call->reactor = shard->reactor;
+	message->outgoing.reply.reactor = shard->index;
+	message->arrived = arrived;
+	message->context = context;
+	message->task.run = on_moved;
+	reactor_post(shard->reactor, &message->task);
+}
+
 static void dispatch(struct task *task)
 {
 	struct call_message *message = container_of(task, struct call_message, task);
-	message->call.shard->open_calls++;
+	message->call.shard->engine->holds++;
 	operation_run(message->op, &message->call, message->handle, message->input);
 }
 
@@ -243,21 +284,15 @@ static void close_everything(struct task *task)
 {
 	struct shard *shard = container_of(task, struct shard, stop_task);
 	shard->stopping = true;
-	shard->open_calls++;
-	for (uint32_t index = shard->handle_count; index--;) {
-		if (!shard->handles[index].object)
-			continue;
-		/* With token 0 the reply is not sent. The call only tells when the object is gone. */
-		struct call_message *message = new_message(
-			shard, &(struct iserd_request){.op = ISERD_OP_CLOSE, .fd = -1, .second_fd = -1});
-		shard->open_calls += message != NULL;
-		close_entry(shard, &shard->handles[index], message ? &message->call : NULL);
-	}
-	end_open_call(shard);
+	for (uint32_t index = shard->handle_count; index--;)
+		if (shard->handles[index].object)
+			close_entry(shard, &shard->handles[index], new_closing_call(shard));
+	engine_release(shard->engine);
 }
 
 void shard_stop(struct shard *shard)
 {
+	shard->engine->holds++;
 	shard->stop_task.run = close_everything;
 	reactor_post(shard->reactor, &shard->stop_task);
 }

@@ -42,6 +42,16 @@ void *call_allocate_object(struct call *call, const struct object_type *type, si
 /* Another object on the call's reactor. NULL if the handle is stale, or if `type` is given and differs. */
 struct object *call_find(const struct call *call, uint64_t handle, const struct object_type *type);
 
+/* The engine's shard with this index, or NULL. In a simulated engine all shards have one reactor. */
+struct shard *call_find_shard(const struct call *call, uint32_t index);
+struct reactor *shard_reactor(const struct shard *shard);
+/*
+ * Continues the call on that shard, where a handle that it gives then belongs. If the call is there already,
+ * `arrived` runs inside this one.
+ */
+void call_move(struct call *call, struct shard *shard, void (*arrived)(struct call *call, void *context),
+	       void *context);
+
 /* The descriptor that came with the call, or -1. One that is not taken is closed with the call. */
 int call_take_fd(struct call *call);
 int call_take_second_fd(struct call *call);

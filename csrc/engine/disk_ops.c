@@ -1,15 +1,19 @@
 /* SCSI target devices and their LUNs as objects. */
 #include <errno.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "engine/target_ops.h"
-#include "scsi/disk/device.h"
 #include "store/file.h"
 #include "store/sim.h"
 
 struct disk_target_object {
 	struct object object;
 	struct disk_target *target;
+	struct list_node in_directory;
+	uint64_t id;
+	uint32_t queue_count;
+	const struct shard *shards[ISERD_MAX_QUEUES];
 };
 
 struct lun_object {
@@ -18,16 +22,23 @@ struct lun_object {
 	struct disk_lun *lun;
 	struct store *store;
 	const struct disk_reservations *unsaved;
-	struct call *watching, *closing;
+	struct call *opening, *configuring, *watching, *closing;
 
-	/* For a LUN that could not be added: its store is closed before the call fails. */
+	/* For a LUN that could not be added: its store is closed before `opening` fails. */
 	struct task store_closed;
 	int error;
 };
 
+/* Every target that has a handle, for the logins on all reactors. */
+static pthread_mutex_t directory_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list directory = {{&directory.head, &directory.head}};
+
 static void close_target(struct object *object, struct call *call)
 {
 	struct disk_target_object *disk = container_of(object, struct disk_target_object, object);
+	pthread_mutex_lock(&directory_lock);
+	list_remove(&disk->in_directory);
+	pthread_mutex_unlock(&directory_lock);
 	disk_target_release(disk->target);
 	free(disk);
 	reply_close(call);
@@ -35,10 +46,28 @@ static void close_target(struct object *object, struct call *call)
 
 const struct object_type disk_target_type = {.close = close_target};
 
-struct disk_target *call_find_disk_target(const struct call *call, uint64_t handle)
+static struct disk_queue *queue_on(const struct disk_target_object *disk, const struct shard *shard)
 {
-	struct object *object = call_find(call, handle, &disk_target_type);
-	return object ? container_of(object, struct disk_target_object, object)->target : NULL;
+	for (uint32_t index = 0; index < disk->queue_count; index++)
+		if (disk->shards[index] == shard)
+			return disk_target_queue(disk->target, index);
+	return NULL;
+}
+
+struct disk_queue *call_find_disk_queue(const struct call *call, uint64_t id, struct disk_target **target)
+{
+	struct disk_queue *queue = NULL;
+	pthread_mutex_lock(&directory_lock);
+	list_for_each(disk, &directory, struct disk_target_object, in_directory) {
+		queue = disk->id == id ? queue_on(disk, call->shard) : NULL;
+		if (queue) {
+			*target = disk->target;
+			disk_target_retain(*target);
+			break;
+		}
+	}
+	pthread_mutex_unlock(&directory_lock);
+	return queue;
 }
 
 struct disk_access call_disk_access(const struct call *call, struct iserd_access access)
@@ -49,17 +78,40 @@ struct disk_access call_disk_access(const struct call *call, struct iserd_access
 				    .lun_count = (uint32_t)(call->data_size / sizeof(uint16_t))};
 }
 
-void op_disk_target_create(struct call *call)
+/* False if the arguments name too many reactors, or one that the engine lacks. */
+static bool find_shards(struct disk_target_object *disk, struct reactor **reactors, const struct call *call,
+			const struct iserd_disk_target_args *args)
 {
-	struct disk_target_object *created = malloc(sizeof *created);
-	struct disk_target *target = created ? disk_target_create(call->reactor) : NULL;
-	if (!target) {
-		free(created);
-		call_fail(call, ENOMEM, "out of memory");
+	if (args->more_queues >= ISERD_MAX_QUEUES)
+		return false;
+	disk->queue_count = 1 + args->more_queues;
+	for (uint32_t index = 0; index < disk->queue_count; index++) {
+		disk->shards[index] = index ? call_find_shard(call, args->reactors[index - 1]) : call->shard;
+		if (!disk->shards[index])
+			return false;
+		reactors[index] = shard_reactor(disk->shards[index]);
+	}
+	return true;
+}
+
+void op_disk_target_create(struct call *call, const struct iserd_disk_target_args *args)
+{
+	struct disk_target_object *disk = call_new_object(call, disk_target);
+	if (!disk)
+		return;
+	struct reactor *reactors[ISERD_MAX_QUEUES];
+	bool is_valid = find_shards(disk, reactors, call, args);
+	disk->target = is_valid ? disk_target_create(reactors, disk->queue_count) : NULL;
+	if (!disk->target) {
+		free(disk);
+		call_fail_errno(call, is_valid ? ENOMEM : EINVAL);
 		return;
 	}
-	*created = (struct disk_target_object){.object.type = &disk_target_type, .target = target};
-	reply_disk_target_create(call, &created->object);
+	disk->id = args->id;
+	pthread_mutex_lock(&directory_lock);
+	list_append(&directory, &disk->in_directory);
+	pthread_mutex_unlock(&directory_lock);
+	reply_disk_target_create(call, &disk->object);
 }
 
 static void close_lun(struct object *object, struct call *call)
@@ -72,14 +124,43 @@ static void close_lun(struct object *object, struct call *call)
 
 const struct object_type lun_type = {.close = close_lun};
 
+static void fail_open(struct task *task)
+{
+	struct lun_object *lun = container_of(task, struct lun_object, store_closed);
+	call_fail(lun->opening, lun->error, "%s",
+		  lun->error == EBADMSG  ? "its saved reservations contradict each other"
+		  : lun->error == EEXIST ? "the LUN that had its ID is still open"
+					 : errno_text(lun->error));
+	free(lun);
+}
+
 static void lun_closed(struct disk_lun_owner *owner, int flush_error)
 {
 	struct lun_object *lun = container_of(owner, struct lun_object, owner);
+	if (lun->opening) {
+		fail_open(&lun->store_closed);
+		return;
+	}
 	if (flush_error)
 		call_fail_errno(lun->closing, flush_error);
 	else
 		reply_close(lun->closing);
 	free(lun);
+}
+
+static void lun_ready(struct disk_lun_owner *owner, int error)
+{
+	struct lun_object *lun = container_of(owner, struct lun_object, owner);
+	if (lun->opening && error) {
+		lun->error = error;
+		disk_lun_close(lun->lun);
+	} else if (lun->opening) {
+		reply_disk_lun_open(call_unpark(&lun->opening), &lun->object);
+	} else if (error) {
+		call_fail_errno(call_unpark(&lun->configuring), error);
+	} else {
+		reply_disk_lun_configure(call_unpark(&lun->configuring));
+	}
 }
 
 /* Every watch reports the change until it is saved, so an abandoned watch loses nothing. */
@@ -98,7 +179,7 @@ static void save_reservations(struct disk_lun_owner *owner, const struct disk_re
 	answer_watch(lun);
 }
 
-static struct store *open_store(struct call *call, const struct iserd_lun_args *args)
+static struct store *open_store(struct call *call, const struct iserd_lun_args *args, uint32_t queue_count)
 {
 	int fd = call_take_fd(call);
 	if (fd < 0)
@@ -106,22 +187,13 @@ static struct store *open_store(struct call *call, const struct iserd_lun_args *
 	struct file_traits traits = {.size = args->settings.size,
 				     .block_size = args->block_size,
 				     .sector_size = args->sector_size,
+				     .more_channels = queue_count - 1,
 				     .writable = args->writable,
 				     .direct = args->direct,
 				     .in_memory = args->in_memory,
 				     .markable = args->markable,
 				     .thin = args->thin};
 	return file_store_open(call->reactor, fd, call_take_second_fd(call), &traits);
-}
-
-static void fail_open(struct task *task)
-{
-	struct lun_object *lun = container_of(task, struct lun_object, store_closed);
-	call_fail(lun->closing, lun->error, "%s",
-		  lun->error == EBADMSG  ? "its saved reservations contradict each other"
-		  : lun->error == EEXIST ? "the LUN that had its ID is still open"
-					 : errno_text(lun->error));
-	free(lun);
 }
 
 void op_disk_lun_open(struct call *call, struct disk_target_object *disk, const struct iserd_lun_args *args)
@@ -133,34 +205,36 @@ void op_disk_lun_open(struct call *call, struct disk_target_object *disk, const 
 		return;
 	}
 	struct lun_object *lun = malloc(sizeof *lun);
-	struct store *store = lun ? open_store(call, args) : NULL;
+	struct store *store = lun ? open_store(call, args, disk->queue_count) : NULL;
 	if (!store) {
 		free(lun);
 		call_fail(call, ENOMEM, "out of memory");
 		return;
 	}
-	*lun = (struct lun_object){.object.type = &lun_type,
-				   .owner = {save_reservations, lun_closed},
-				   .store = store,
-				   .store_closed.run = fail_open};
-	lun->error =
-		disk_lun_open(disk->target, args, store, call->data, call->data_size, &lun->owner, &lun->lun);
-	if (lun->error) {
-		lun->closing = call;
-		store_close(store, &lun->store_closed);
-		return;
-	}
 	log_debug("%.*s does its I/O by %s", (int)sizeof args->name, args->name, store->method);
-	reply_disk_lun_open(call, &lun->object);
+	*lun = (struct lun_object){.object.type = &lun_type,
+				   .owner = {save_reservations, lun_closed, lun_ready},
+				   .store = store,
+				   .opening = call,
+				   .store_closed.run = fail_open};
+	int error =
+		disk_lun_open(disk->target, args, store, call->data, call->data_size, &lun->owner, &lun->lun);
+	if (error) {
+		lun->error = error;
+		store_close(store, &lun->store_closed);
+	}
 }
 
 void op_disk_lun_configure(struct call *call, struct lun_object *lun, const struct iserd_lun_settings *args)
 {
+	if (lun->configuring) {
+		call_fail(call, EBUSY, "its last change has not taken effect yet");
+		return;
+	}
+	lun->configuring = call;
 	int error = disk_lun_configure(lun->lun, args);
 	if (error)
-		call_fail_errno(call, error);
-	else
-		reply_disk_lun_configure(call);
+		call_fail_errno(call_unpark(&lun->configuring), error);
 }
 
 void op_disk_lun_stats(struct call *call, struct lun_object *lun)

@@ -10,12 +10,8 @@
 
 /* No frame is large, and with locked memory the whole stack is resident. */
 #define REACTOR_STACK (512 * KIB)
-
-struct iserd_engine {
-	struct reply_queue replies;
-	uint32_t shard_count;
-	struct shard shards[];
-};
+/* Of turns after the reactors have stopped. A message that is left leads to one or two more at most. */
+#define LAST_ROUNDS 8
 
 static void *run_shard(void *argument)
 {
@@ -56,9 +52,11 @@ struct iserd_engine *iserd_engine_start(const struct iserd_engine_config *config
 	struct iserd_engine *engine = calloc(1, sizeof *engine + count * sizeof engine->shards[0]);
 	if (!engine)
 		return NULL;
+	atomic_init(&engine->holds, 1);
 	int error = reply_queue_init(&engine->replies, !config->simulated);
 	while (!error && engine->shard_count < count) {
 		struct shard *shard = &engine->shards[engine->shard_count];
+		shard->engine = engine;
 		shard->replies = &engine->replies;
 		shard->index = engine->shard_count;
 		shard->reactor = config->simulated && shard->index
@@ -94,17 +92,43 @@ uint64_t iserd_engine_step(struct iserd_engine *engine, uint64_t now)
 	return step(&engine->shards[0], now);
 }
 
+void engine_release(struct iserd_engine *engine)
+{
+	if (--engine->holds)
+		return;
+	for (uint32_t index = 0; index < engine->shard_count; index++)
+		reactor_stop(engine->shards[index].reactor);
+}
+
+/* A last message between reactors may only have a reference to release. Returns whether any ran. */
+static bool run_last_messages(struct iserd_engine *engine)
+{
+	bool ran = false;
+	for (uint32_t index = 0; index < engine->shard_count; index++) {
+		struct reactor *reactor = engine->shards[index].reactor;
+		ran |= reactor->virtual_clock ? reactor_step(reactor) : reactor_turn(reactor, 0);
+	}
+	return ran;
+}
+
 void iserd_engine_stop(struct iserd_engine *engine)
 {
-	for (uint32_t index = 0; index < engine->shard_count; index++)
-		shard_stop(&engine->shards[index]);
-	for (uint32_t index = 0; index < engine->shard_count; index++) {
-		struct shard *shard = &engine->shards[index];
+	struct shard *first = engine->shards, *end = first + engine->shard_count;
+	bool is_simulated = first < end && first->reactor->virtual_clock;
+	for (struct shard *shard = first; shard < end; shard++)
+		if (shard->has_thread || is_simulated)
+			shard_stop(shard);
+	engine_release(engine);
+	for (struct shard *shard = first; shard < end; shard++)
 		if (shard->has_thread)
 			pthread_join(shard->thread, NULL);
-		for (uint64_t due = shard->reactor->now; !shard->stopped && due != FOREVER;)
-			due = step(shard, due);
-	}
+	for (uint64_t due = 0; is_simulated && engine->holds && due != FOREVER;)
+		due = step(first, due);
+	struct log_sink *outer = log_get_sink();
+	log_set_sink(&engine->replies.sink);
+	for (uint32_t round = 0; round < LAST_ROUNDS && run_last_messages(engine); round++)
+		;
+	log_set_sink(outer);
 	for (uint32_t index = 0; index < engine->shard_count; index++) {
 		if (!index || engine->shards[index].reactor != engine->shards[0].reactor)
 			reactor_destroy(engine->shards[index].reactor);

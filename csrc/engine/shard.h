@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "engine/operations.h"
 
@@ -33,6 +34,7 @@ struct handle_entry {
 };
 
 struct shard {
+	struct iserd_engine *engine;
 	struct reactor *reactor;
 	struct reply_queue *replies;
 	uint32_t index;
@@ -41,12 +43,25 @@ struct shard {
 
 	struct handle_entry *handles;
 	uint32_t handle_count, first_free; /* `handle_count` when none is free */
-	uint32_t open_calls;
-	bool stopping, stopped;
+	bool stopping;
 	struct task stop_task;
 };
 
+struct iserd_engine {
+	struct reply_queue replies;
+	/*
+	 * The open calls of every shard, and one more until the stop. At 0 all reactors stop together, since
+	 * an object may need other reactors than its own to close.
+	 */
+	_Atomic uint32_t holds;
+	uint32_t shard_count;
+	struct shard shards[];
+};
+
+/* From any thread. Takes one from `holds`. */
+void engine_release(struct iserd_engine *engine);
+
 /* From any thread. Returns 0 or an errno value. */
 int shard_submit(struct shard *shard, const struct iserd_request *request);
-/* From any thread. Closes every object, then sets `stopped` and stops the reactor. */
+/* From any thread. Closes every object, and holds the engine until they are gone. */
 void shard_stop(struct shard *shard);

@@ -94,12 +94,15 @@ void op_srp_reject(struct call *call, struct srp_target_object *srp, const uint3
 void op_srp_start_target(struct call *call, struct srp_target_object *srp,
 			 const struct iserd_srp_start_args *args)
 {
-	struct disk_target *disk = call_find_disk_target(call, args->disk);
+	struct disk_target *target;
+	struct disk_queue *disk = call_find_disk_queue(call, args->disk, &target);
 	struct disk_access access = call_disk_access(call, args->access);
 	if (disk && awaits_answer(&srp->channel))
 		srp_target_accept(&srp->channel, disk, &access, args->closed_channels);
 	else
 		srp_target_close(&srp->channel, "the target has gone, or no login awaits an answer");
+	if (disk)
+		disk_target_release(target);
 	call_park(&srp->starting, call);
 	on_changed(&srp->channel);
 }

@@ -99,12 +99,14 @@ void op_iscsi_start_target(struct call *call, struct iscsi_target_object *connec
 			   const struct iserd_start_target_args *args)
 {
 	struct iscsi_conn *conn = connection->iscsi.conn;
-	struct disk_target *disk = call_find_disk_target(call, args->disk);
 	if (iscsi_is_closing(conn)) {
 		call_fail(call, ECONNRESET, "%s", conn->reason.text);
 		return;
 	}
-	if (!disk || conn->session_ops || args->initiator_name[sizeof args->initiator_name - 1]) {
+	bool may_start = !conn->session_ops && !args->initiator_name[sizeof args->initiator_name - 1];
+	struct disk_target *target;
+	struct disk_queue *disk = may_start ? call_find_disk_queue(call, args->disk, &target) : NULL;
+	if (!disk) {
 		call_fail(call, EINVAL, "the target has gone, or the session has already started");
 		return;
 	}
@@ -117,6 +119,7 @@ void op_iscsi_start_target(struct call *call, struct iscsi_target_object *connec
 	struct reason why = {0};
 	conn->params = args->params;
 	connection->session = iscsi_target_start(conn, &setup, &why);
+	disk_target_release(target);
 	if (connection->session)
 		connection->starting = call;
 	else

@@ -3,10 +3,13 @@
 
 #include "engine/operations.h"
 #include "fabric/fabric.h"
-#include "scsi/disk/disk.h"
+#include "scsi/disk/device.h"
 
-/* The target that DISK_TARGET_CREATE gave this handle, on the call's reactor; NULL if there is none. */
-struct disk_target *call_find_disk_target(const struct call *call, uint64_t handle);
+/*
+ * The queue that the target with this ID has on the call's shard, or NULL. After success, pass `*target` to
+ * disk_target_release: its handle belongs to another reactor, and may be closed at any time.
+ */
+struct disk_queue *call_find_disk_queue(const struct call *call, uint64_t id, struct disk_target **target);
 /* `access` with the LUNs in the call's data. It is valid until the call ends. */
 struct disk_access call_disk_access(const struct call *call, struct iserd_access access);
 

@@ -3,7 +3,7 @@
  *
  * - A connection belongs to one reactor, and has a protection domain of its own, unless it starts
  *   with an arena that is not exposed: then it may share one with the others that have that arena.
- * - No callback runs inside a call into this interface.
+ * - No callback runs inside a call into this interface, except fabric_start_held.
  * - Posting cannot fail. Work queues without limit, in its caller's memory, and goes out in order at
  *   the end of the turn, after the receives that were consumed have been posted again.
  * - Every failure, and fabric_close, leads to one `closed`. From the failure on no other callback
@@ -114,6 +114,9 @@ struct fabric_ops {
 			      bool peer_writes);
 	bool (*revoke_key)(struct fabric_conn *conn, uint32_t slot, struct fabric_work *work);
 	void (*close)(struct fabric_conn *conn); /* `reason` is set; called at most once by fabric_close */
+	/* NULL for a provider that holds no connection. */
+	void (*start_held)(struct fabric_conn *conn);
+	void (*discard_held)(struct fabric_conn *conn);
 };
 
 struct fabric_conn {
@@ -124,6 +127,7 @@ struct fabric_conn {
 	/* Known by `requested` or `established`. The built-in iWARP has them on the listening side only. */
 	struct iserd_endpoint local, remote;
 	struct reason reason; /* set from the first failure on */
+	bool is_held;         /* see `holds_connections` */
 	/* Known from `introduce` on. */
 	uint32_t max_receives; /* may be fewer than asked for, on a small device; postings are cut to fit */
 	bool per_command_keys; /* then the peer may also Send with Invalidate */
@@ -146,12 +150,18 @@ struct fabric_conn *fabric_connect(struct reactor *reactor, const struct iserd_e
 struct fabric_conn *fabric_adopt(struct reactor *reactor, int fd, bool crc,
 				 const struct fabric_handler *handler, void *owner, struct reason *why);
 
-/* The listening side of the other providers. The owner sets the two callbacks. */
+/* The listening side of the other providers. The owner sets the first group of fields. */
 struct fabric_listener {
 	/* Sets the connection's `handler` and `owner`, and `requested` follows; false rejects it. */
 	bool (*incoming)(struct fabric_listener *listener, struct fabric_conn *conn);
 	/* Its device or address has gone, and it has stopped. The owner may listen again later. */
 	void (*lost)(struct fabric_listener *listener, const char *reason);
+	/*
+	 * Asks for connections that belong to no reactor yet, and have `is_held` set. Nothing happens to one
+	 * until it is started or discarded, so `incoming` need not give it an owner. The sim carrier ignores
+	 * this.
+	 */
+	bool holds_connections;
 
 	void (*stop)(struct fabric_listener *listener); /* the provider's, as is `state` */
 	void *state;
@@ -166,6 +176,19 @@ static inline void fabric_unlisten(struct fabric_listener *listener)
 	if (listener->state)
 		listener->stop(listener);
 	listener->state = NULL;
+}
+
+/* On the thread of its `reactor`, which is set like its `handler` and `owner`. `requested` may run inside. */
+static inline void fabric_start_held(struct fabric_conn *conn)
+{
+	conn->is_held = false;
+	conn->ops->start_held(conn);
+}
+
+/* On any thread. Rejects the request and frees the connection, with no callback. */
+static inline void fabric_discard_held(struct fabric_conn *conn)
+{
+	conn->ops->discard_held(conn);
 }
 
 static inline bool fabric_is_closing(const struct fabric_conn *conn)

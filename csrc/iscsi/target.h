@@ -7,7 +7,7 @@
 struct iscsi_target;
 
 struct iscsi_target_setup {
-	struct disk_target *disk;
+	struct disk_queue *disk;
 	const struct disk_port *port;
 	const struct disk_access *access;
 	/* The connection has closed and no write of the session's can land any more. May free the session. */

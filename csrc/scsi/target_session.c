@@ -18,8 +18,8 @@ static void free_memory(struct target_session *session)
 	free(session->tasks);
 }
 
-int target_session_init(struct target_session *session, struct disk_target *disk,
-			const struct disk_port *port, const struct disk_access *access)
+int target_session_init(struct target_session *session, struct disk_queue *disk, const struct disk_port *port,
+			const struct disk_access *access)
 {
 	size_t staging_size = align_up((size_t)TARGET_TASKS * session->staging_size, ARENA_PAGE);
 	session->tasks = calloc((size_t)TARGET_TASKS, session->transport->task_size);

@@ -166,8 +166,8 @@ struct target_session {
 /* target_session.c */
 
 /* Returns 0 or an errno value. The session frees what it has allocated before `ended`, or on failure. */
-int target_session_init(struct target_session *session, struct disk_target *disk,
-			const struct disk_port *port, const struct disk_access *access);
+int target_session_init(struct target_session *session, struct disk_queue *disk, const struct disk_port *port,
+			const struct disk_access *access);
 void target_session_start_watchdog(struct target_session *session);
 void target_session_set_access(struct target_session *session, const struct disk_access *access);
 /* Whether it has commands, unsent data or a LUN held by RESERVE: things that others may be waiting for. */

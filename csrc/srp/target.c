@@ -176,7 +176,7 @@ static const struct target_transport transport = {
 };
 
 static int get_resources(struct srp_session *session, const struct srp_target *channel,
-			 struct disk_target *disk, const struct disk_access *access)
+			 struct disk_queue *disk, const struct disk_access *access)
 {
 	int error = srp_pool_join(&session->pool, channel, disk);
 	if (error)
@@ -201,7 +201,7 @@ static int get_resources(struct srp_session *session, const struct srp_target *c
 	return target_session_init(&session->base, disk, &port, access);
 }
 
-void srp_target_accept(struct srp_target *channel, struct disk_target *disk, const struct disk_access *access,
+void srp_target_accept(struct srp_target *channel, struct disk_queue *disk, const struct disk_access *access,
 		       bool closed_channels)
 {
 	struct srp_session *session = calloc(1, sizeof *session);

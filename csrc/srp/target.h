@@ -32,7 +32,7 @@ static inline bool srp_target_is_closing(const struct srp_target *channel)
 }
 
 /* One of these two answers a login, on a channel that is not closing. A failure closes it. */
-void srp_target_accept(struct srp_target *channel, struct disk_target *disk, const struct disk_access *access,
+void srp_target_accept(struct srp_target *channel, struct disk_queue *disk, const struct disk_access *access,
 		       bool closed_channels);
 void srp_target_reject(struct srp_target *channel, uint32_t rejection);
 

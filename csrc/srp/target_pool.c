@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-/* All the channels of a disk are on its reactor's thread. */
+/* All the channels of a disk's queue are on its reactor's thread. */
 static _Thread_local struct list shared_pools;
 
 static bool same_address(const struct iserd_endpoint *one, const struct iserd_endpoint *other)
@@ -13,7 +13,7 @@ static bool same_address(const struct iserd_endpoint *one, const struct iserd_en
 }
 
 /* A pool of which a stuck store keeps a part gets no new channels. */
-static struct srp_pool *find(const struct srp_target *channel, const struct disk_target *disk)
+static struct srp_pool *find(const struct srp_target *channel, const struct disk_queue *disk)
 {
 	if (!list_is_linked(&shared_pools.head))
 		list_init(&shared_pools);
@@ -28,7 +28,7 @@ static struct srp_pool *find(const struct srp_target *channel, const struct disk
 	return NULL;
 }
 
-int srp_pool_join(struct srp_pool **joined, const struct srp_target *channel, const struct disk_target *disk)
+int srp_pool_join(struct srp_pool **joined, const struct srp_target *channel, const struct disk_queue *disk)
 {
 	struct srp_pool *found = channel->request.login.multi_channel ? find(channel, disk) : NULL;
 	struct srp_pool *pool = *joined = found ? found : calloc(1, sizeof *pool);

@@ -35,7 +35,7 @@ struct write_batch {
 
 struct file_store {
 	struct store store;
-	int fd, flush_fd; /* they may be one */
+	int fd, flush_fd; /* they may be one; the first store owns them, and `guard.record` */
 	struct file_traits traits;
 	bool reads_inline;
 	struct mapping mapping;
@@ -217,6 +217,12 @@ static void mark_end(struct file_store *file)
 	    !guarded_copy_prepare())
 		return;
 	file->marked_at = offset;
+	/* On tmpfs no channel may write to that page meanwhile, and there is no device to wait for. */
+	if (file->traits.in_memory) {
+		place_marker(&file->marking);
+		length_guard_mark(&file->guard, file->next_marker);
+		return;
+	}
 	file->is_marking = true;
 	workers_submit(file->workers, &file->marking);
 }
@@ -255,6 +261,9 @@ static void release_file(struct job *job)
 	struct file_store *file = container_of(job, struct file_store, closing);
 	mapping_close(&file->mapping);
 	marker_remove(&file->guard.marker);
+	if (file->store.first != &file->store)
+		return;
+	free(file->guard.record);
 	if (file->flush_fd != file->fd)
 		close(file->flush_fd);
 	close(file->fd);
@@ -301,20 +310,21 @@ static void use_device(struct file_store *file, struct reactor *reactor)
 	file->store.method = file->ring ? "io_uring" : "threads";
 }
 
-struct store *file_store_open(struct reactor *reactor, int fd, int flush_fd, const struct file_traits *traits)
+static struct store *open_channel(struct store *store, struct reactor *reactor, uint32_t index);
+
+/* `first` is NULL for the first store itself. NULL if memory is short. */
+static struct store *create(struct reactor *reactor, int fd, int flush_fd, const struct file_traits *traits,
+			    const struct file_store *first, struct length_record *record, uint32_t index)
 {
 	struct file_store *file = calloc(1, sizeof *file);
 	if (file)
 		file->workers = workers_create(reactor, may_use_ring(traits) ? THREADS : RING_DEPTH);
 	if (!file || !file->workers) {
 		free(file);
-		close(fd);
-		if (flush_fd >= 0)
-			close(flush_fd);
 		return NULL;
 	}
 	file->fd = fd;
-	file->flush_fd = flush_fd >= 0 ? flush_fd : fd;
+	file->flush_fd = flush_fd;
 	file->traits = *traits;
 	list_init(&file->writes);
 	file->start_writes.run = start_writes;
@@ -322,14 +332,14 @@ struct store *file_store_open(struct reactor *reactor, int fd, int flush_fd, con
 		file->batches[i] = (struct write_batch){{.work = run_batch, .done = end_batch}, .file = file};
 		list_init(&file->batches[i].requests);
 	}
-	static const struct store_ops ops = {submit, grow, close_file, measure};
+	static const struct store_ops ops = {submit, grow, close_file, measure, open_channel};
 	store_init(&file->store, &ops, reactor, traits->size);
-	length_guard_init(&file->guard, fd, traits);
+	length_guard_init(&file->guard, fd, traits, record, index);
 	file->marking = (struct job){.work = place_marker, .done = marker_placed};
 	list_init(&file->awaiting_marker);
 	mark_end(file);
 	if (traits->in_memory) {
-		mapping_open(&file->mapping, fd, traits->size, traits->writable);
+		mapping_open(&file->mapping, first ? &first->mapping : NULL, fd, traits);
 		file->store.method = "memory";
 	} else {
 		use_device(file, reactor);
@@ -337,4 +347,25 @@ struct store *file_store_open(struct reactor *reactor, int fd, int flush_fd, con
 	file->store.thin = traits->thin;
 	file->store.holes_zero = traits->thin && !traits->sector_size;
 	return &file->store;
+}
+
+/* `first` belongs to another thread, so only its fields that never change are read. */
+static struct store *open_channel(struct store *store, struct reactor *reactor, uint32_t index)
+{
+	const struct file_store *first = file_of(store);
+	return create(reactor, first->fd, first->flush_fd, &first->traits, first, first->guard.record, index);
+}
+
+struct store *file_store_open(struct reactor *reactor, int fd, int flush_fd, const struct file_traits *traits)
+{
+	struct length_record *record = length_record_create(1 + traits->more_channels);
+	struct store *store =
+		record ? create(reactor, fd, flush_fd >= 0 ? flush_fd : fd, traits, NULL, record, 0) : NULL;
+	if (store)
+		return store;
+	free(record);
+	close(fd);
+	if (flush_fd >= 0)
+		close(flush_fd);
+	return NULL;
 }

@@ -7,7 +7,8 @@
 struct file_traits {
 	uint64_t size;
 	uint32_t block_size;
-	uint32_t sector_size; /* a block device's own; 0 for a file */
+	uint32_t sector_size;   /* a block device's own; 0 for a file */
+	uint32_t more_channels; /* how many store_open_channel will add */
 	bool writable;
 	bool direct;    /* opened with O_DIRECT */
 	bool in_memory; /* on tmpfs, where no transfer waits for a device */

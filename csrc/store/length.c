@@ -10,51 +10,82 @@
 
 static bool has_shrunk(const struct length_guard *guard)
 {
-	return guard->intact < guard->size;
+	return guard->record->cut != NOT_CUT;
 }
 
-void length_guard_init(struct length_guard *guard, int fd, const struct file_traits *traits)
+struct length_record *length_record_create(uint32_t channels)
 {
+	struct length_record *record =
+		calloc_cache_lines(sizeof *record + channels * sizeof record->writes[0]);
+	if (!record)
+		return NULL;
+	atomic_init(&record->cut, NOT_CUT);
+	record->channels = channels;
+	return record;
+}
+
+void length_guard_init(struct length_guard *guard, int fd, const struct file_traits *traits,
+		       struct length_record *record, uint32_t channel)
+{
+	INVARIANT(channel < record->channels);
 	*guard = (struct length_guard){.fd = fd,
 				       .is_device = traits->sector_size != 0,
 				       .block_size = traits->block_size,
 				       .size = traits->size,
-				       .intact = traits->size};
+				       .record = record,
+				       .bounds = &record->writes[channel]};
 }
 
 void length_guard_grow(struct length_guard *guard, uint64_t size)
 {
-	if (!has_shrunk(guard))
-		guard->intact = size;
 	guard->size = size;
 }
 
-/* The kernel's cached length, so that this never waits for a server. On failure, the expected length. */
-static uint64_t ask_kernel(const struct length_guard *guard)
+/* The kernel's cached length, so that this never waits for a server. On failure, `expected`. */
+static uint64_t ask_kernel(const struct length_guard *guard, uint64_t expected)
 {
 	if (guard->is_device) {
 		/* A device that is unplugged or disconnected has no length, and may come back intact. */
 		uint64_t bytes = 0;
-		return ioctl(guard->fd, BLKGETSIZE64, &bytes) == 0 && bytes ? bytes : guard->intact;
+		return ioctl(guard->fd, BLKGETSIZE64, &bytes) == 0 && bytes ? bytes : expected;
 	}
 	struct statx status;
 	bool known = statx(guard->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &status) == 0 &&
 		     (status.stx_mask & STATX_SIZE);
-	return known ? status.stx_size : guard->intact;
+	return known ? status.stx_size : expected;
+}
+
+/* A channel records any loss that its write has hidden before it withdraws that write's bound. */
+static bool may_be_extended(const struct length_guard *guard, uint64_t found)
+{
+	const struct length_record *record = guard->record;
+	for (uint32_t i = 0; i < record->channels; i++)
+		if (found <= record->writes[i].in_progress)
+			return !guard->is_device;
+	return false;
+}
+
+static void record_cut(struct length_record *record, uint64_t cut)
+{
+	uint64_t known = record->cut;
+	while (cut < known && !atomic_compare_exchange_weak(&record->cut, &known, cut))
+		;
 }
 
 struct store_length length_guard_measure(struct length_guard *guard)
 {
+	uint64_t cut = guard->record->cut, intact = min64(guard->size, cut);
 	/* The marker is checked first, so that the length is read after any truncation that it shows. */
-	bool truncated = guard->marker.page.base && !marker_holds(&guard->marker);
-	uint64_t found = ask_kernel(guard);
-	if (truncated || found < guard->intact) {
+	bool truncated = cut == NOT_CUT && guard->marker.page.base && !marker_holds(&guard->marker);
+	uint64_t found = ask_kernel(guard, intact);
+	if (truncated || found < intact) {
 		/* If the file has or may have grown back, it is unknown where it was cut. */
-		bool grew_back = found >= guard->intact || (!guard->is_device && found <= guard->writes_end);
-		guard->intact = grew_back ? 0 : align_down(found, guard->block_size);
-		marker_remove(&guard->marker);
+		bool grew_back = found >= intact || may_be_extended(guard, found);
+		record_cut(guard->record, grew_back ? 0 : align_down(found, guard->block_size));
 	}
-	return (struct store_length){.found = found, .intact = guard->intact};
+	if (has_shrunk(guard))
+		marker_remove(&guard->marker);
+	return (struct store_length){.found = found, .intact = min64(guard->size, guard->record->cut)};
 }
 
 void length_guard_mark(struct length_guard *guard, struct marker marker)
@@ -76,7 +107,22 @@ static bool reaches(struct length_guard *guard, const struct block_request *bloc
 					 : end <= guard->marker.offset && marker_holds(&guard->marker);
 	if (unlikely(!is_known))
 		length_guard_measure(guard);
-	return end <= guard->intact;
+	return end <= guard->record->cut;
+}
+
+/* Only the channel's own thread raises a bound, so this needs no locked instruction. */
+static inline void raise_bound(_Atomic uint64_t *bound, uint64_t end)
+{
+	if (end > atomic_load_explicit(bound, memory_order_relaxed))
+		atomic_store_explicit(bound, end, memory_order_release);
+}
+
+static uint64_t take_unflushed_end(struct length_record *record)
+{
+	uint64_t end = 0;
+	for (uint32_t i = 0; i < record->channels; i++)
+		end = max64(end, atomic_exchange(&record->writes[i].unflushed, 0));
+	return end;
 }
 
 bool length_guard_admit(struct length_guard *guard, const struct block_request *block)
@@ -86,10 +132,9 @@ bool length_guard_admit(struct length_guard *guard, const struct block_request *
 		if (unlikely(!reaches(guard, block, end)))
 			return false;
 		guard->writes++;
-		guard->writes_end = max64(guard->writes_end, end);
+		raise_bound(&guard->bounds->in_progress, end);
 	} else if (unlikely(block->op == BLOCK_FLUSH)) {
-		guard->flushing_end = guard->unflushed_end;
-		guard->unflushed_end = 0;
+		guard->flushing_end = take_unflushed_end(guard->record);
 	}
 	return true;
 }
@@ -119,9 +164,9 @@ int length_guard_settle(struct length_guard *guard, struct block_request *block,
 	if (block_op_modifies(block->op)) {
 		INVARIANT(guard->writes > 0);
 		if (--guard->writes == 0)
-			guard->writes_end = 0;
+			atomic_store_explicit(&guard->bounds->in_progress, 0, memory_order_release);
 		if (likely(!error && !is_lost))
-			guard->unflushed_end = max64(guard->unflushed_end, end);
+			raise_bound(&guard->bounds->unflushed, end);
 	}
 	if (likely(!has_shrunk(guard)))
 		return error;

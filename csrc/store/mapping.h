@@ -7,15 +7,22 @@
 #pragma once
 
 #include "base/arena.h"
-#include "block/request.h"
+#include "store/file.h"
 
 struct mapping {
 	struct arena file;
-	struct arena known; /* one bit for each page */
+	uint64_t limit; /* on the size of `file` */
+	/* One bit for each page. A file's channels share it, so that a hole made by one is known to all. */
+	_Atomic uint8_t *known;
+	struct arena own_bitmap; /* the first channel's is `known` */
 };
 
-/* On the thread that will copy. If the file cannot be mapped, every copy is declined. */
-void mapping_open(struct mapping *mapping, int fd, uint64_t size, bool writable);
+/*
+ * On the thread that will copy. `first` is NULL, or the mapping of the file's first channel, which outlives
+ * this one. If the file cannot be mapped, every copy is declined.
+ */
+void mapping_open(struct mapping *mapping, const struct mapping *first, int fd,
+		  const struct file_traits *traits);
 void mapping_close(struct mapping *mapping);
 void mapping_grow(struct mapping *mapping, uint64_t size);
 

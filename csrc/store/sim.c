@@ -20,9 +20,10 @@ struct sim_store {
 	struct timer timer;
 };
 
+/* A channel is a bare struct store, and its requests go to the first one's state. */
 static struct sim_store *sim_of(struct store *store)
 {
-	return container_of(store, struct sim_store, store);
+	return container_of(store->first, struct sim_store, store);
 }
 
 static void copy_dirty(struct sim_store *sim, struct arena *to, const struct arena *from, uint64_t offset,
@@ -132,10 +133,26 @@ static void free_sim(struct sim_store *sim)
 static void close_sim(struct store *store, struct task *closed)
 {
 	task_defer(store->reactor, closed);
-	free_sim(sim_of(store));
+	if (store == store->first)
+		free_sim(sim_of(store));
+	else
+		free(store);
 }
 
-static const struct store_ops sim_ops = {.submit = submit, .grow = grow, .close = close_sim};
+/* Nothing is locked, so it needs the first store's reactor. In a simulated engine all queues have that. */
+static struct store *open_channel(struct store *first, struct reactor *reactor, uint32_t index)
+{
+	(void)index;
+	struct store *channel = reactor == first->reactor ? malloc(sizeof *channel) : NULL;
+	if (!channel)
+		return NULL;
+	store_init(channel, first->ops, reactor, first->size);
+	channel->has_fua = first->has_fua;
+	return channel;
+}
+
+static const struct store_ops sim_ops = {
+	.submit = submit, .grow = grow, .close = close_sim, .open_channel = open_channel};
 
 struct store *sim_store_open(struct reactor *reactor, uint64_t size)
 {

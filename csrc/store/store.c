@@ -10,6 +10,30 @@ static void answer(struct store_request *request, int error)
 	request->block.done(&request->block);
 }
 
+static void keep_first_error(struct store *store, int error)
+{
+	int none = 0;
+	if (error)
+		atomic_compare_exchange_strong(&store->first->flush_error, &none, error);
+}
+
+static void on_back_at_channel(struct task *message)
+{
+	struct store_request *request = container_of(message, struct store_request, message);
+	request->block.done(&request->block);
+}
+
+static void answer_after_flush(struct store *first, struct store_request *request)
+{
+	if (request->store == first) {
+		answer(request, first->flush_error);
+		return;
+	}
+	request->block.error = first->flush_error;
+	request->message = (struct task){.run = on_back_at_channel};
+	reactor_post(request->store->reactor, &request->message);
+}
+
 /* A flush covers only what was complete when it began, so flushes that come later share the next one. */
 static void start_flush(struct store *store)
 {
@@ -27,27 +51,46 @@ static void flushed(struct block_request *block)
 {
 	struct store *store = container_of(block, struct store, flush.block);
 	INVARIANT(store->flush_busy);
-	if (!store->flush_error)
-		store->flush_error = block->error;
+	keep_first_error(store, block->error);
 	for (struct store_request *request;
 	     (request = list_pop(&store->flushing, struct store_request, node));)
-		answer(request, store->flush_error);
+		answer_after_flush(store, request);
 	store->flush_busy = false;
 	start_flush(store);
 }
 
+static void join_next_flush(struct task *message)
+{
+	struct store_request *request = container_of(message, struct store_request, message);
+	struct store *first = request->store->first;
+	list_append(&first->awaiting_flush, &request->node);
+	start_flush(first);
+}
+
 static void await_flush(struct store *store, struct store_request *request)
 {
-	list_append(&store->awaiting_flush, &request->node);
-	start_flush(store);
+	request->message = (struct task){.run = join_next_flush};
+	if (store == store->first)
+		join_next_flush(&request->message);
+	else
+		reactor_post(store->first->reactor, &request->message);
 }
 
 void store_init(struct store *store, const struct store_ops *ops, struct reactor *reactor, uint64_t size)
 {
-	*store = (struct store){.ops = ops, .reactor = reactor, .size = size};
+	*store = (struct store){.ops = ops, .reactor = reactor, .first = store, .size = size};
 	store->flush = (struct store_request){.block = {.op = BLOCK_FLUSH, .done = flushed}, .store = store};
 	list_init(&store->flushing);
 	list_init(&store->awaiting_flush);
+}
+
+struct store *store_open_channel(struct store *first, struct reactor *reactor, uint32_t index)
+{
+	INVARIANT(first == first->first && index);
+	struct store *channel = first->ops->open_channel(first, reactor, index);
+	if (channel)
+		channel->first = first;
+	return channel;
 }
 
 void store_submit(struct store *store, struct store_request *request)
@@ -68,9 +111,9 @@ void store_complete(struct store_request *request, int error)
 	bool is_fua = request->block.flags & BLOCK_FUA;
 	if (unlikely(is_fua) && store->has_fua && request->block.op == BLOCK_WRITE) {
 		/* The device may have failed in the flush that is part of such a write. */
-		if (error == EIO && !store->flush_error)
-			store->flush_error = error;
-		answer(request, error ? error : store->flush_error);
+		if (error == EIO)
+			keep_first_error(store, error);
+		answer(request, error ? error : store->first->flush_error);
 	} else if (unlikely(is_fua) && !error) {
 		await_flush(store, request);
 	} else {

@@ -1,5 +1,12 @@
-/* Local storage behind a LUN. A store belongs to one reactor, and never blocks it on a device. */
+/*
+ * Local storage behind a LUN. A store belongs to one reactor, and never blocks it on a device.
+ *
+ * Another reactor reaches the same storage through a channel, which is a store too. Reads and writes stay on
+ * their channel. Flushes go to the first store, so each covers every channel and all share its failure.
+ */
 #pragma once
+
+#include <stdatomic.h>
 
 #include "block/request.h"
 #include "reactor/workers.h"
@@ -19,8 +26,9 @@ struct store_request {
 	uint64_t moved; /* bytes transferred so far */
 	uint64_t time;  /* when it went to the device; in a simulation, when it is due */
 	union {
-		struct job job;    /* on a thread */
-		struct ring *ring; /* in io_uring */
+		struct job job;      /* on a thread */
+		struct ring *ring;   /* in io_uring */
+		struct task message; /* between a channel and the first store, for a flush */
 	};
 };
 
@@ -38,30 +46,42 @@ struct store_ops {
 	void (*close)(struct store *store, struct task *closed);
 	/* NULL if nobody else can change the length. */
 	struct store_length (*measure)(struct store *store);
+	struct store *(*open_channel)(struct store *first, struct reactor *reactor, uint32_t index);
 };
 
 struct store {
 	const struct store_ops *ops;
 	struct reactor *reactor;
-	const char *method; /* how it does I/O, for the log */
+	struct store *first; /* itself, unless it is a channel */
+	const char *method;  /* how it does I/O, for the log */
 	uint64_t size;
 	bool thin, holes_zero;
 	bool has_fua; /* the back end honours BLOCK_FUA; otherwise a flush follows the write */
 
 	/*
 	 * Linux reports lost writes to one flush and then forgets them, so a later flush would succeed
-	 * without them. Hence the first failure is kept, and only one flush runs at a time.
+	 * without them. Hence the first failure is kept, and only one flush runs at a time. A channel
+	 * uses these fields of the first store.
 	 */
-	int flush_error;
+	_Atomic int flush_error;
 	struct store_request flush;
 	struct list flushing, awaiting_flush;
 	bool flush_busy;
 };
 
+/*
+ * On the thread of `reactor`, before any request, and one at a time. Each channel has its own `index`, from 1
+ * on, and is closed before `first`. NULL if memory is short.
+ */
+struct store *store_open_channel(struct store *first, struct reactor *reactor, uint32_t index);
+
 /* `done` may run inside this call. */
 void store_submit(struct store *store, struct store_request *request);
 
-/* The file or device is already that large. Returns 0 or an errno value. */
+/*
+ * The file or device is already that large. Returns 0 or an errno value. Channels grow after the first store,
+ * one at a time, and cannot fail. No request may use the new blocks before all have grown.
+ */
 int store_grow(struct store *store, uint64_t size);
 
 /* If this or a request finds that the store has shrunk, the lost blocks fail until it is closed. */

@@ -34,7 +34,7 @@ impl SrpChannel {
         op::srp_reject(&self.0, &rejection).post_and_wait().await;
     }
 
-    /// `disk` is the [`Handle::id`] of a target device on the channel's reactor.
+    /// `disk` is the ID of a target device that has a queue on the channel's reactor.
     pub async fn accept(&self, disk: u64, access: &Access, replaced: bool) -> Result<(), Error> {
         let (access, luns) = access.encode();
         let args = sys::iserd_srp_start_args {

@@ -11,23 +11,31 @@ use super::{
 pub struct FabricListener(Handle);
 
 impl FabricListener {
+    /// Only with `spreads` may its connections go to other reactors than this one.
     pub async fn open(
         reactor: &Reactor,
         carrier: Carrier,
         address: SocketAddr,
         protocol: sys::iserd_protocol,
         tos: Option<u8>,
+        spreads: bool,
     ) -> Result<Self, Error> {
         let args = sys::iserd_listen_args {
             endpoint: endpoint(carrier, address, false).with_tos(tos),
             protocol,
+            spreads: spreads.into(),
         };
         op::portal_listen(reactor, &args).await.map(Self)
     }
 
-    /// The next connection, or why the listener has stopped.
-    pub async fn accept(&self) -> Result<Handle, Error> {
-        op::portal_accept(&self.0).await
+    /// Where the next connection comes from, or why the listener has stopped.
+    pub async fn wait(&self) -> Result<SocketAddr, Error> {
+        Ok(socket_address(&op::portal_wait(&self.0).await?))
+    }
+
+    /// Puts the connection that [`Self::wait`] has reported on this reactor.
+    pub async fn accept(&self, reactor: &Reactor) -> Result<Handle, Error> {
+        op::portal_accept(&self.0, &reactor.index()).await
     }
 }
 
@@ -82,7 +90,7 @@ impl Access {
 
 /// An initiator that has logged in, with its negotiated parameters and its access.
 pub struct TargetSession<'a> {
-    /// The [`Handle::id`] of a target device on the connection's reactor.
+    /// The ID of a target device that has a queue on the connection's reactor.
     pub disk: u64,
     /// In lower case.
     pub initiator_name: &'a str,

@@ -7,6 +7,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::watch;
 use tracing::warn;
 
+use super::queues::Assignment;
 use super::registry::Registry;
 use crate::config::Portal;
 use crate::descriptors::{Exhausted, Lease, Purpose};
@@ -19,6 +20,7 @@ pub type Addresses = (SocketAddr, SocketAddr);
 pub struct Incoming {
     pub registry: Registry,
     pub portal: Portal,
+    pub queue: Assignment,
     /// A fabric may report them only once the peer's first message has come.
     pub addresses: Option<Addresses>,
 }

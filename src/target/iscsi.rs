@@ -132,8 +132,8 @@ impl IscsiHandler {
         let session = async {
             self.start_session(slot, &login).await?;
             let (name, remote) = (&login.request.initiator_name, login.remote);
-            let portal = &self.incoming.portal;
-            info!("{name} at {remote} logged in to {target} on {portal}");
+            let (portal, queue) = (&self.incoming.portal, self.incoming.queue.describe());
+            info!("{name} at {remote} logged in to {target} on {portal}{queue}");
             self.run_session(&login, Some(&target), slot.tsih()).await
         };
         tokio::select! {

@@ -13,13 +13,14 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use super::connection::{Addresses, Incoming, LoginPermit};
+use super::connection::{Incoming, LoginPermit};
+use super::queues::Queues;
 use super::registry::Registry;
 use super::status::PortalStatus;
 use super::{iscsi, srp};
 use crate::config::{Portal, Transport};
 use crate::descriptors::{Lease, Purpose};
-use crate::engine::{self, Carrier, Endpoint, FabricListener, Handle, Reactor, socket_address};
+use crate::engine::{self, Carrier, Endpoint, FabricListener, Handle, socket_address};
 use crate::handshakes::Handshakes;
 use crate::problem::Outage;
 use crate::proto::scsi::Protocol;
@@ -71,7 +72,7 @@ pub struct ListenerSpec {
     /// The first portal that asked for this listener. It names the listener in the log.
     pub portal: Portal,
     pub tos: Option<u8>,
-    pub reactor: Reactor,
+    pub queues: Queues,
 }
 
 fn listen_tcp(address: SocketAddr, tos: Option<u8>) -> io::Result<TcpListener> {
@@ -92,7 +93,8 @@ impl ListenerSpec {
             Protocol::Srp => engine::PROTOCOL_SRP,
             Protocol::Iscsi | Protocol::Iser => engine::PROTOCOL_ISER,
         };
-        let carrier = Carrier::of(portal.transport, self.reactor.engine());
+        let (reactor, spreads) = (self.queues.first(), self.queues.count() > 1);
+        let carrier = Carrier::of(portal.transport, reactor.engine());
         let addresses = BTreeSet::from_iter(lookup_host((&*portal.host, portal.port)).await?);
         // Each socket also holds the connections that wait for a permit.
         let waiting = 1 + usize::from(!carrier.needs_socket()) * FABRIC_BACKLOG;
@@ -101,12 +103,13 @@ impl ListenerSpec {
         let mut sockets = Vec::new();
         for address in addresses {
             sockets.push(if carrier.needs_socket() {
-                match self.reactor.engine().sim_sockets() {
+                match reactor.engine().sim_sockets() {
                     None => ListenSocket::Tcp(listen_tcp(address, tos)?),
                     Some(sockets) => ListenSocket::Simulated(sockets.listen(address)?, address),
                 }
             } else {
-                let opened = FabricListener::open(&self.reactor, carrier, address, protocol, tos);
+                let opened =
+                    FabricListener::open(reactor, carrier, address, protocol, tos, spreads);
                 ListenSocket::Fabric(opened.await?)
             });
         }
@@ -159,12 +162,12 @@ impl Listener {
         }
     }
 
-    pub fn reactor(&self) -> &Reactor {
-        &self.acceptor.spec.reactor
+    pub fn queues(&self) -> &Queues {
+        &self.acceptor.spec.queues
     }
 
     pub fn matches(&self, spec: &ListenerSpec) -> bool {
-        self.reactor().index() == spec.reactor.index() && self.acceptor.spec.tos == spec.tos
+        self.queues().indices() == spec.queues.indices() && self.acceptor.spec.tos == spec.tos
     }
 
     pub fn status(&self, portal: &Portal) -> PortalStatus {
@@ -234,13 +237,19 @@ impl Acceptor {
     /// While no permit is free, the listener's short backlog fills, and the core rejects further connections.
     async fn accept_fabric(&self, listener: FabricListener) -> engine::Error {
         loop {
-            let handle = match listener.accept().await {
-                Ok(handle) => handle,
+            let remote = match listener.wait().await {
+                Ok(remote) => remote,
                 Err(lost) => return lost,
             };
-            let permit = self.permit(None).await;
-            let incoming = self.incoming(self.spec.portal.clone(), None);
-            tokio::spawn(serve(incoming, handle, permit));
+            let incoming = self.incoming(self.spec.portal.clone(), remote, None);
+            match listener.accept(incoming.queue.reactor()).await {
+                Ok(handle) => drop(tokio::spawn(serve(
+                    incoming,
+                    handle,
+                    self.permit(None).await,
+                ))),
+                Err(error) => incoming.log_dropped(error),
+            }
         }
     }
 
@@ -263,8 +272,8 @@ impl Acceptor {
         let local = engine::endpoint(Carrier::Tcp, address, false);
         while let Some((socket, remote)) = listener.recv().await {
             let permit = self.permit(Some(remote.ip())).await;
-            let incoming = self.incoming(self.spec.portal.clone(), Some((address, remote)));
-            match self.spec.reactor.adopt(socket, &local, false).await {
+            let incoming = self.incoming(self.spec.portal.clone(), remote, Some(address));
+            match incoming.queue.reactor().adopt(socket, &local, false).await {
                 Ok(handle) => drop(tokio::spawn(serve(incoming, handle, permit))),
                 Err(error) => incoming.log_dropped(error),
             }
@@ -272,11 +281,13 @@ impl Acceptor {
         io::Error::from(io::ErrorKind::NetworkDown).into()
     }
 
-    fn incoming(&self, portal: Portal, addresses: Option<Addresses>) -> Incoming {
+    /// Gives the connection its queue. A fabric reports the local address later.
+    fn incoming(&self, portal: Portal, remote: SocketAddr, local: Option<SocketAddr>) -> Incoming {
         Incoming {
             registry: self.registry.clone(),
             portal,
-            addresses,
+            queue: self.spec.queues.assign(remote.ip()),
+            addresses: local.map(|local| (local, remote)),
         }
     }
 
@@ -293,8 +304,8 @@ impl Acceptor {
             Err(error) => return debug!("{remote} said nothing on {}: {error}", self.spec.portal),
         };
         let is_srp = portal.transport.is_srp();
-        let incoming = self.incoming(portal, Some((socket_address(&local), remote)));
-        match self.spec.reactor.adopt(socket, &local, is_srp).await {
+        let incoming = self.incoming(portal, remote, Some(socket_address(&local)));
+        match incoming.queue.reactor().adopt(socket, &local, is_srp).await {
             Ok(handle) => serve(incoming, handle, permit).await,
             Err(error) => incoming.log_dropped(error),
         }
@@ -319,7 +330,7 @@ impl Acceptor {
             warn!("dropped {remote}: it wants {portal}, which is in no target's `listen`");
             return Ok(None);
         };
-        let carrier = Carrier::of(portal.transport, self.spec.reactor.engine());
+        let carrier = Carrier::of(portal.transport, self.spec.queues.first().engine());
         let local = engine::endpoint(carrier, stream.local_addr()?, crc);
         Ok(Some((portal, stream.into_std()?.into(), local)))
     }

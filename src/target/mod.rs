@@ -9,6 +9,7 @@ mod iscsi;
 mod listener;
 pub mod lun;
 mod placement;
+mod queues;
 mod registry;
 mod srp;
 mod status;
@@ -27,11 +28,12 @@ use tracing::warn;
 
 use self::listener::{Listener, ListenerKey, ListenerSpec, Opened};
 use self::lun::LunSet;
+use self::queues::Queues;
 use self::registry::{EndingSessions, Registry, wait_until_gone};
 pub use self::status::{LunStatus, PortalStatus, TargetStatus, TargetWatch};
 use crate::config::{self, Portal, Transport};
-use crate::engine::disk::DiskLun;
-use crate::engine::{self, Engine, Reactor};
+use crate::engine::disk::{DiskLun, DiskTarget};
+use crate::engine::{self, Engine};
 use crate::problem::Outage;
 use crate::state::StateDir;
 
@@ -46,6 +48,14 @@ pub enum Error {
         "{0} and {1} run on different reactors, so they cannot begin to share a portal; restart iserd for this change"
     )]
     Apart(String, String),
+    #[error(
+        "`queues` of {target} cannot change the number of reactors behind its portals from {has} to {wanted} while they serve a target; restart iserd for this change"
+    )]
+    Queues {
+        target: String,
+        has: usize,
+        wanted: usize,
+    },
     #[error("cannot start the target {0}: {1}")]
     Start(String, engine::Error),
     #[error("the LUNs of {0} may not have been flushed: {1}")]
@@ -54,7 +64,7 @@ pub enum Error {
 
 struct RunningTarget {
     config: Arc<config::Target>,
-    reactor: Reactor,
+    queues: Queues,
     luns: LunSet,
     /// The latest time for which it refused logins that its config admits.
     outage: Outage,
@@ -72,7 +82,7 @@ pub struct Service {
 #[derive(Default)]
 #[must_use]
 pub struct PreparedTargets {
-    targets: BTreeMap<String, (Arc<config::Target>, Reactor)>,
+    targets: BTreeMap<String, (Arc<config::Target>, Queues)>,
     listeners: BTreeMap<ListenerKey, (ListenerSpec, ListenerAction)>,
 }
 
@@ -111,18 +121,18 @@ impl Service {
         let places = placement::place(
             &self.engine,
             &targets,
-            |name| self.targets.get(name).map(|running| &running.reactor),
-            |key| self.listeners.get(key).map(Listener::reactor),
+            |name| self.targets.get(name),
+            |key| self.listeners.get(key).map(Listener::queues),
         )?;
         let mut prepared = PreparedTargets::default();
         for target in targets {
-            let (name, reactor) = (target.name.clone(), places[&target.name].clone());
+            let (name, queues) = (target.name.clone(), places[&target.name].clone());
             for portal in &target.listen {
                 let key = ListenerKey::of(portal);
                 let spec = ListenerSpec {
                     portal: portal.clone(),
                     tos: target.tos,
-                    reactor: reactor.clone(),
+                    queues: queues.clone(),
                 };
                 let action = match self.listeners.get(&key) {
                     Some(running) if running.matches(&spec) => ListenerAction::Keep,
@@ -130,7 +140,7 @@ impl Service {
                 };
                 prepared.listeners.entry(key).or_insert((spec, action));
             }
-            prepared.targets.insert(name, (Arc::new(target), reactor));
+            prepared.targets.insert(name, (Arc::new(target), queues));
         }
         self.bind(&mut prepared).await?;
         Ok(prepared)
@@ -210,16 +220,17 @@ impl Service {
     }
 
     /// Starts them concurrently, so that the waits for slow stores do not add up.
-    async fn start(&mut self, targets: Vec<(Arc<config::Target>, Reactor)>) -> Result<(), Error> {
+    async fn start(&mut self, targets: Vec<(Arc<config::Target>, Queues)>) -> Result<(), Error> {
         let mut starting = JoinSet::new();
-        for (config, reactor) in targets {
+        for (config, queues) in targets {
             let state = self.state.clone();
             starting.spawn(async move {
-                let started = LunSet::start(&reactor, state, &config).await;
-                let luns = started.map_err(|error| Error::Start(config.name.clone(), error))?;
+                let created = DiskTarget::create(queues.first(), queues.others()).await;
+                let disk = created.map_err(|error| Error::Start(config.name.clone(), error))?;
+                let luns = LunSet::start(disk, state, &config).await;
                 Ok(RunningTarget {
                     config,
-                    reactor,
+                    queues,
                     luns,
                     outage: Outage::default(),
                 })

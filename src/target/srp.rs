@@ -94,7 +94,8 @@ async fn run(
             return cause;
         }
         logged_in = true;
-        info!("{who} logged in to {target} on {portal}");
+        let queue = incoming.queue.describe();
+        info!("{who} logged in to {target} on {portal}{queue}");
         channel.closed().await.message
     };
     let end = tokio::select! {

@@ -36,7 +36,7 @@ fn service(reactors: usize) -> Service {
 
 fn reactors(service: &Service) -> Vec<u32> {
     let running = service.targets.values();
-    running.map(|each| each.reactor.index()).collect()
+    running.map(|each| each.queues.first().index()).collect()
 }
 
 #[tokio::test]
@@ -60,6 +60,51 @@ async fn targets_share_a_reactor_only_through_portals() {
     let swapped = targets(&[("a", &[&three]), ("b", &[&one])]);
     service.apply(&swapped).await.unwrap();
     assert_eq!(reactors(&service), [0, 1]);
+    for target in service.status().await {
+        assert!(target.portals[0].listening, "{:?}", target.portals);
+    }
+    service.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_portal_has_the_most_queues_that_its_targets_ask_for_and_keeps_them() {
+    let [one, two] = free_portals();
+    let mut service = service(3);
+    let with_queues = |described: &[(&str, &str, usize)]| {
+        let target = |&(name, portal, queues): &(&str, &str, usize)| config::Target {
+            queues,
+            ..targets(&[(name, &[portal])]).remove(0)
+        };
+        Vec::from_iter(described.iter().map(target))
+    };
+    let counts = |service: &Service| {
+        Vec::from_iter(service.targets.values().map(|it| it.queues.indices().len()))
+    };
+    let first = with_queues(&[("a", &one, 1), ("b", &one, 2), ("c", &two, 32)]);
+    service.apply(&first).await.unwrap();
+    assert_eq!(counts(&service), [2, 2, 3]);
+
+    for (described, culprit, wanted) in [
+        (&[("a", &*one, 3), ("b", &one, 2)][..], "a", 3),
+        (&[("a", &one, 1), ("b", &one, 1)], "b", 1),
+        (&[("a", &one, 1), ("d", &one, 3)], "d", 3),
+    ] {
+        let refusal = service.apply(&with_queues(described)).await.unwrap_err();
+        let text = refusal.to_string();
+        let expected = format!("`queues` of {NAME}:{culprit} cannot");
+        assert!(
+            text.contains(&expected) && text.contains(&format!("from 2 to {wanted}")),
+            "{text}"
+        );
+    }
+
+    // None of these changes a running target's reactors.
+    let later = with_queues(&[("a", &one, 1), ("c", &two, 3)]);
+    service.apply(&later).await.unwrap();
+    assert_eq!(counts(&service), [2, 3]);
+    let replaced = with_queues(&[("a", &one, 2), ("e", &two, 1)]);
+    service.apply(&replaced).await.unwrap();
+    assert_eq!(counts(&service), [2, 1]);
     for target in service.status().await {
         assert!(target.portals[0].listening, "{:?}", target.portals);
     }

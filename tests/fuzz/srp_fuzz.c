@@ -110,7 +110,7 @@ static void log_in_to_target(struct step *step)
 	struct srp_login_request request = {
 		.login = login, .immediate_offset = mode & IMMEDIATE_DATA ? SRP_IMMEDIATE_OFFSET : 0};
 	struct iserd_endpoint local = {.carrier = ISERD_CARRIER_IWARP};
-	struct iserd_srp_start_args start = {.disk = disk.target, .access.all_luns = true};
+	struct iserd_srp_start_args start = {.disk = DISK_RIG_ID, .access.all_luns = true};
 	uint8_t unit[FABRIC_PRIVATE_MAX];
 	uint32_t size = srp_put_login_request(unit, &request), rejection = ISERD_SRP_CHANNEL_LIMIT;
 	spoil(unit, size, step);

@@ -88,7 +88,7 @@ static void log_in(unsigned flags)
 	iscsi_peer_send(request(ISCSI_LOGIN_REQUEST | ISCSI_IMMEDIATE, ISCSI_FINAL), NULL, 0);
 	rig_call(.op = ISERD_OP_ISCSI_RECEIVE, .handle = session);
 	struct iserd_start_target_args start = {
-		.disk = disk.target,
+		.disk = DISK_RIG_ID,
 		.params = iscsi_peer_params(!(flags & NO_IMMEDIATE_DATA)),
 		.access = {.read_only = !!(flags & READ_ONLY), .all_luns = true},
 		.isid = {[5] = flags & PEER_ISER},

@@ -362,6 +362,30 @@ static void add_arena(struct fabric_conn *base)
 	advance(conn_of(base));
 }
 
+/* Ties a requested connection to its reactor, and passes the request on to its owner. */
+static void start_requested(struct fabric_conn *base)
+{
+	struct verbs_conn *conn = conn_of(base);
+	/* A copy, since a worker may fetch the next event at any time from here on. */
+	struct verbs_cm_event request = conn->cm.event;
+	conn->cm.user.reactor = base->reactor;
+	int error = verbs_device_join(&conn->cm.user, conn->cm.id->verbs, conn->cm.id->port_num);
+	if (error)
+		fabric_close(base, "cannot use the RDMA device: %s", errno_text(error));
+	watch_channel(conn);
+	if (!fabric_is_closing(base)) {
+		timer_start(base->reactor, &conn->deadline, HANDSHAKE_TIME);
+		base->handler->requested(base, request.private_data, request.length);
+	}
+}
+
+static void discard_held(struct fabric_conn *base)
+{
+	struct verbs_conn *conn = conn_of(base);
+	verbs_refuse_request(conn->cm.id, conn->cm.channel);
+	free(conn);
+}
+
 static const struct fabric_ops verbs_ops = {
 	.accept = accept_conn,
 	.reject = reject_conn,
@@ -372,6 +396,8 @@ static const struct fabric_ops verbs_ops = {
 	.grant_key = verbs_io_grant_key,
 	.revoke_key = verbs_io_revoke_key,
 	.close = close_conn,
+	.start_held = start_requested,
+	.discard_held = discard_held,
 };
 
 static struct verbs_conn *create_conn(struct reactor *reactor)
@@ -428,17 +454,14 @@ bool verbs_conn_adopt(struct reactor *reactor, struct fabric_listener *listener,
 	base->local.tos = portal->tos;
 	base->local.has_tos = portal->has_tos;
 	fabric_endpoint_of(&base->remote, ISERD_CARRIER_VERBS, &id->route.addr.dst_storage);
+	conn->cm.event.length = request->private_data_len;
+	memcpy(conn->cm.event.private_data, request->private_data, request->private_data_len);
+	bool is_held = base->is_held = listener->holds_connections;
 	if (!listener->incoming(listener, base)) {
 		free(conn);
 		return false;
 	}
-	int error = verbs_device_join(&conn->cm.user, id->verbs, id->port_num);
-	if (error)
-		fabric_close(base, "cannot use the RDMA device: %s", errno_text(error));
-	watch_channel(conn);
-	if (!fabric_is_closing(base)) {
-		timer_start(reactor, &conn->deadline, HANDSHAKE_TIME);
-		base->handler->requested(base, request->private_data, request->private_data_len);
-	}
+	if (!is_held)
+		start_requested(base);
 	return true;
 }

@@ -56,6 +56,9 @@ bool verbs_conn_adopt(struct reactor *reactor, struct fabric_listener *listener,
 		      const struct iserd_endpoint *portal, struct rdma_cm_id *id,
 		      const struct rdma_conn_param *request);
 
+/* listener.c. Rejects a request that nothing uses yet, and destroys its ID and any channel of its own. */
+void verbs_refuse_request(struct rdma_cm_id *id, struct rdma_event_channel *channel);
+
 /* resources.c. The first runs on the reactor. The others run on a worker, and set `cm.failure`. */
 
 /* Fits the queues to the device, and returns how many completions they can have outstanding. */

@@ -56,6 +56,14 @@ static void on_async_events(struct task *task)
 		lose(listener, failure);
 }
 
+void verbs_refuse_request(struct rdma_cm_id *id, struct rdma_event_channel *channel)
+{
+	(void)rdma_reject(id, NULL, 0);
+	(void)rdma_destroy_id(id);
+	if (channel)
+		rdma_destroy_event_channel(channel);
+}
+
 /* The owner may stop the listener in its callbacks, so nothing of it is used after them. */
 static void take_request(struct verbs_listener *listener, struct rdma_cm_event *event)
 {
@@ -76,10 +84,7 @@ static void take_request(struct verbs_listener *listener, struct rdma_cm_event *
 		log_warn("an RDMA connection was rejected: %s", why.text);
 	else if (verbs_conn_adopt(listener->user.reactor, listener->owner, &listener->portal, id, &request))
 		return;
-	(void)rdma_reject(id, NULL, 0);
-	(void)rdma_destroy_id(id);
-	if (channel)
-		rdma_destroy_event_channel(channel);
+	verbs_refuse_request(id, channel);
 }
 
 /* One event in each turn, so that a burst of requests does not hold up I/O. */

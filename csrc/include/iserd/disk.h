@@ -6,6 +6,13 @@
 #define ISERD_LUNS 16384
 #define ISERD_SERIAL_MAX 36
 
+struct iserd_disk_target_args {
+	uint64_t id; /* names it for its sessions, on any of its reactors; unique in the process */
+	/* The reactors of its further queues. The first queue is on the call's reactor. */
+	uint32_t more_queues;
+	uint32_t reactors[ISERD_MAX_QUEUES - 1];
+};
+
 struct iserd_lun_settings {
 	uint64_t size; /* whole blocks; it never shrinks */
 	/* EXTENDED COPY reaches only targets of an equal realm, which admit the same initiators. */

@@ -44,7 +44,7 @@ struct iserd_srp_request {
 };
 
 struct iserd_srp_start_args {
-	uint64_t disk; /* the handle of a target device on the same reactor */
+	uint64_t disk; /* the ID of a target device that has a queue on the same reactor */
 	struct iserd_access access;
 	uint8_t closed_channels;
 };

@@ -12,6 +12,7 @@ enum iserd_protocol {
 struct iserd_listen_args {
 	struct iserd_endpoint endpoint;
 	uint32_t protocol; /* enum iserd_protocol */
+	uint8_t spreads;   /* PORTAL_ACCEPT may name other reactors than the portal's */
 };
 
 struct iserd_addresses {
@@ -24,7 +25,7 @@ struct iserd_access {
 };
 
 struct iserd_start_target_args {
-	uint64_t disk; /* the handle of a target device on the same reactor */
+	uint64_t disk; /* the ID of a target device that has a queue on the same reactor */
 	struct iserd_iscsi_params params;
 	struct iserd_access access;
 	uint8_t isid[6];

@@ -1,11 +1,15 @@
-/* A SCSI target device, as its administrator sees it. */
+/* A SCSI target device, as its administrator sees it. LUNs are called, and call back, on the first reactor.
+ */
 #pragma once
 
 #include "iserd/disk.h"
 #include "scsi/disk/disk.h"
 
-/* It starts with one reference. NULL if memory is short. */
-struct disk_target *disk_target_create(struct reactor *reactor);
+/* It has a queue on each of the reactors, and starts with one reference. NULL if memory is short. */
+struct disk_target *disk_target_create(struct reactor *const *reactors, uint32_t count);
+/* These three run on any thread. */
+struct disk_queue *disk_target_queue(struct disk_target *target, uint32_t index);
+void disk_target_retain(struct disk_target *target);
 void disk_target_release(struct disk_target *target);
 
 /* Persistent reservations, in the form in which they are saved. */
@@ -24,6 +28,12 @@ struct disk_lun_owner {
 	void (*save)(struct disk_lun_owner *owner, const struct disk_reservations *reservations);
 	/* The LUN and its store are gone. `flush_error` is 0, or says why writes may have been lost. */
 	void (*closed)(struct disk_lun_owner *owner, int flush_error);
+	/*
+	 * Optional. An open or a configure that returns 0 has taken effect on every queue, or has failed with
+	 * this errno value. With one queue it runs inside that call. A LUN that failed to open must be
+	 * closed.
+	 */
+	void (*ready)(struct disk_lun_owner *owner, int error);
 };
 
 /*
@@ -40,7 +50,7 @@ void disk_lun_close(struct disk_lun *lun);
 void disk_lun_order_inquiries(struct disk_lun *lun, bool orders);
 /* For the simulation: without the hold, a lost session's writes can land after later commands. */
 void disk_lun_hold_for_old_writes(struct disk_lun *lun, bool holds_commands);
-/* Returns 0 or an errno value, and then nothing has changed. */
+/* Returns 0, or an errno value and then nothing has changed. It is EBUSY until the last `ready` has run. */
 int disk_lun_configure(struct disk_lun *lun, const struct iserd_lun_settings *settings);
 /* Ignored unless a `save` is waiting for it. */
 void disk_lun_saved(struct disk_lun *lun, bool succeeded);

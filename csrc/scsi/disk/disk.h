@@ -1,5 +1,7 @@
 /*
- * A SCSI target device, as a session sees it. A target, its LUNs, nexuses and tasks live on one reactor.
+ * A SCSI target device, as a session sees it. A target has a queue on each of its reactors. A nexus and its
+ * tasks belong to one queue, and are called and call back only on that reactor. Every guarantee here holds
+ * across queues; queue.h says how.
  *
  * A command: disk_task_start; get a buffer of `length` bytes and fill it if the direction is out;
  * disk_task_execute; `done`. A started task ends in exactly one of `done` and disk_task_drop.
@@ -26,6 +28,7 @@
 #define DISK_TRANSPORT_ID_MAX 248
 
 struct disk_target;
+struct disk_queue;
 struct disk_lun;
 struct disk_nexus;
 struct disk_command;
@@ -85,7 +88,10 @@ struct disk_task {
 	atomic_bool abandoned;
 	uint32_t received;
 	struct disk_nexus *nexus;
-	struct disk_lun *lun; /* NULL where the nexus has no such LUN */
+	struct disk_queue *queue;
+	struct disk_lun *lun;   /* NULL where the nexus has no such LUN */
+	struct lun_queue *part; /* the queue's part of `lun`, once the task has been executed */
+	uint64_t rank;          /* among the LUN's executed tasks: a lower one is older. Many may have 0. */
 	const struct disk_command *command;
 	void (*done)(struct disk_task *task);
 	struct list_node in_nexus, in_lun;
@@ -118,7 +124,7 @@ struct disk_nexus_handler {
 };
 
 /* A nexus keeps its target alive. NULL if memory is short. */
-struct disk_nexus *disk_nexus_create(struct disk_target *target, const struct disk_port *port,
+struct disk_nexus *disk_nexus_create(struct disk_queue *queue, const struct disk_port *port,
 				     const struct disk_access *access,
 				     const struct disk_nexus_handler *handler);
 /* Applies to tasks not yet executed, and raises the unit attentions that the change calls for. */
@@ -161,8 +167,8 @@ enum disk_function {
 };
 
 /*
- * A wait for aborted tasks. `confirmed` runs from a deferred task, never inside the call, after `done` has
- * run for each executed task concerned: none of their writes can land any more.
+ * A wait for aborted tasks. `confirmed` runs from a deferred task, never inside the call, once each executed
+ * task concerned has ended: none of their writes can land any more. On its own queue their `done` has run.
  */
 struct disk_barrier {
 	void (*confirmed)(struct disk_barrier *barrier);

@@ -51,7 +51,7 @@ const struct disk_task *hold_find_cause(const struct disk_task *task)
 {
 	if (task->lun->ignores_old_writes || hold_spares(task))
 		return NULL;
-	list_for_each(old, &task->lun->tasks, struct disk_task, in_lun)
+	lun_for_each_task(old, task->lun)
 		if (old->state == TASK_RUNNING && hold_is_abandoned(old) && holds(old, task))
 			return old;
 	return NULL;
@@ -62,7 +62,7 @@ bool hold_is_full(const struct disk_task *task)
 {
 	const struct disk_task *cause = hold_find_cause(task);
 	if (!cause || task->attribute == DISK_FOR_COPY ||
-	    task->lun->target->reactor->now - cause->started < DISK_OVERDUE)
+	    queue_time_since(task->queue, cause->started) < DISK_OVERDUE)
 		return false;
 	uint32_t waiting = 0;
 	list_for_each(other, &task->nexus->tasks, struct disk_task, in_nexus)
@@ -72,6 +72,8 @@ bool hold_is_full(const struct disk_task *task)
 
 void disk_lun_hold_for_old_writes(struct disk_lun *lun, bool holds_commands)
 {
+	queue_lock_all(lun_home(lun));
 	lun->ignores_old_writes = !holds_commands;
-	lun_recheck(lun);
+	queue_unlock(lun_home(lun));
+	lun_recheck(lun->parts);
 }

@@ -7,6 +7,8 @@
 
 #include "scsi/disk/disk.h"
 
+/* All but hold_is_abandoned and hold_spares need all the mutexes. */
+
 /* The nexus is lost, and its tasks have been aborted. */
 void hold_for_nexus(struct disk_nexus *nexus);
 /* Whether its nexus is lost, or that of the copy for which it reads or writes. */

@@ -49,32 +49,36 @@ static void confirm(struct task *task)
 	barrier->confirmed(barrier);
 }
 
-void barriers_check(struct task *check)
+void barriers_check(struct disk_queue *queue)
 {
-	struct disk_target *target = container_of(check, struct disk_target, check_barriers);
-	list_for_each_safe(barrier, &target->barriers, struct disk_barrier, node) {
+	list_for_each_safe(barrier, &queue->target->barriers, struct disk_barrier, node) {
 		if (must_wait(barrier))
 			continue;
+		if (barrier->nexus->queue != queue) {
+			queue_wake(barrier->nexus->queue);
+			continue;
+		}
 		list_remove(&barrier->node);
-		task_defer(target->reactor, &barrier->task);
+		task_defer(queue->reactor, &barrier->task);
 		/* A drain earlier in the list may have been waiting for this one. */
-		task_defer(target->reactor, check);
+		queue_check_barriers(queue);
 	}
 }
 
 static void prepare(struct disk_barrier *barrier, struct disk_nexus *nexus)
 {
+	INVARIANT(target_is_locked(nexus->target));
 	*barrier =
 		(struct disk_barrier){.confirmed = barrier->confirmed, .task.run = confirm, .nexus = nexus};
 	list_append(&nexus->target->barriers, &barrier->node);
-	task_defer(nexus->target->reactor, &nexus->target->check_barriers);
+	queue_check_barriers(nexus->target->locker);
 }
 
 static void mark_aborted(struct disk_task *task, enum abort_state how)
 {
 	task->abort_state = (uint8_t)max32(task->abort_state, how);
 	if (task->state == TASK_BLOCKED)
-		lun_recheck(task->lun);
+		lun_wake(task->part);
 }
 
 static struct disk_task *first_to_abort(const struct disk_nexus *nexus)
@@ -85,6 +89,7 @@ static struct disk_task *first_to_abort(const struct disk_nexus *nexus)
 	return NULL;
 }
 
+/* It has all the mutexes before and after, but not throughout. */
 static void abort_tasks(const struct disk_barrier *barrier)
 {
 	struct disk_nexus *own = barrier->nexus;
@@ -98,7 +103,9 @@ static void abort_tasks(const struct disk_barrier *barrier)
 	/* The callback may end or execute any task, so it comes last and the search restarts each time. */
 	for (struct disk_task *task; (task = first_to_abort(own));) {
 		task->state = TASK_ABORTING;
+		queue_unlock(own->queue);
 		own->handler->abort(task);
+		queue_lock_all(own->queue);
 	}
 }
 
@@ -113,6 +120,7 @@ static void reset(struct disk_lun *lun)
 void disk_manage(struct disk_nexus *nexus, enum disk_function function, const uint8_t lun_field[8],
 		 struct disk_task *task, struct disk_barrier *barrier)
 {
+	queue_lock_all(nexus->queue);
 	prepare(barrier, nexus);
 	/* A read-only nexus may abort its own tasks, but not reset others' tasks, RESERVE or mode pages. */
 	barrier->every_nexus =
@@ -127,25 +135,28 @@ void disk_manage(struct disk_nexus *nexus, enum disk_function function, const ui
 		struct disk_lun *lun = nexus_find_lun(nexus, lun_field);
 		barrier->only_lun = lun;
 		barrier->no_such_lun = !lun;
-		if (!lun)
-			return;
-		if (barrier->every_nexus && function == DISK_LUN_RESET)
+		if (lun && barrier->every_nexus && function == DISK_LUN_RESET)
 			reset(lun);
 	}
-	abort_tasks(barrier);
+	if (!barrier->no_such_lun)
+		abort_tasks(barrier);
+	queue_unlock(nexus->queue);
 }
 
 void disk_barrier_cancel(struct disk_barrier *barrier)
 {
-	struct disk_target *target = barrier->nexus->target;
+	struct disk_queue *queue = barrier->nexus->queue;
+	queue_lock_all(queue);
 	list_remove(&barrier->node);
+	queue_unlock(queue);
 	task_cancel(&barrier->task);
-	task_defer(target->reactor, &target->check_barriers); /* the nexus's drain may wait for it */
+	queue_check_barriers(queue); /* the nexus's drain may wait for it */
 }
 
 void disk_nexus_drain(struct disk_nexus *nexus, struct disk_barrier *barrier)
 {
 	INVARIANT(!nexus->draining);
+	queue_lock_all(nexus->queue);
 	prepare(barrier, nexus);
 	barrier->drains = true;
 	nexus->draining = true;
@@ -156,6 +167,7 @@ void disk_nexus_drain(struct disk_nexus *nexus, struct disk_barrier *barrier)
 	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
 		if (lun->reserved_by == nexus)
 			lun->reserved_by = NULL;
+	queue_unlock(nexus->queue);
 }
 
 void nexus_preempt_tasks(struct disk_nexus *nexus, struct disk_lun *lun)

@@ -1,33 +1,10 @@
-/* Targets and their nexuses: references, LUN masking and unit attentions. */
+/* Nexuses: their life, LUN masking and unit attentions. */
 #include "scsi/disk/nexus.h"
 
 #include <stdlib.h>
 
 #include "base/bytes.h"
 #include "scsi/disk/reservations.h"
-
-struct disk_target *disk_target_create(struct reactor *reactor)
-{
-	struct disk_target *target = calloc(1, sizeof *target);
-	if (!target)
-		return NULL;
-	target->reactor = reactor;
-	target->references = 1;
-	list_init(&target->nexuses);
-	list_init(&target->luns);
-	list_init(&target->barriers);
-	target->check_barriers.run = barriers_check;
-	return target;
-}
-
-void disk_target_release(struct disk_target *target)
-{
-	if (--target->references)
-		return;
-	INVARIANT(list_is_empty(&target->nexuses) && list_is_empty(&target->luns));
-	task_cancel(&target->check_barriers);
-	free(target);
-}
 
 struct disk_lun *nexus_find_lun(const struct disk_nexus *nexus, const uint8_t field[8])
 {
@@ -59,34 +36,39 @@ static void set_mask(struct disk_nexus *nexus, const struct disk_access *access)
 	for (uint32_t i = 0; !access->all_luns && i < access->lun_count; i++)
 		if (access->luns[i] < ISERD_LUNS)
 			nexus->itl[access->luns[i]] |= ITL_UNMASKED;
-	nexus->lun_count = 0;
+	uint32_t count = 0;
 	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
-		nexus->lun_count += nexus_sees(nexus, lun);
+		count += nexus_sees(nexus, lun);
+	nexus->lun_count = count;
 }
 
-struct disk_nexus *disk_nexus_create(struct disk_target *target, const struct disk_port *port,
+struct disk_nexus *disk_nexus_create(struct disk_queue *queue, const struct disk_port *port,
 				     const struct disk_access *access,
 				     const struct disk_nexus_handler *handler)
 {
 	struct disk_nexus *nexus = calloc(1, sizeof *nexus);
 	if (!nexus)
 		return NULL;
-	nexus->target = target;
+	struct disk_target *target = nexus->target = queue->target;
+	nexus->queue = queue;
 	nexus->handler = handler;
 	nexus->port = *port;
 	nexus->read_only = access->read_only;
 	list_init(&nexus->tasks);
+	disk_target_retain(target);
+	queue_lock_all(queue);
 	set_mask(nexus, access);
 	list_for_each(lun, &target->luns, struct disk_lun, node)
 		nexus_reset_itl(nexus, lun);
 	list_append(&target->nexuses, &nexus->node);
-	target->references++;
+	queue_unlock(queue);
 	return nexus;
 }
 
 void disk_nexus_set_access(struct disk_nexus *nexus, const struct disk_access *access)
 {
 	bool saw[ISERD_LUNS] = {0};
+	queue_lock_all(nexus->queue);
 	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
 		saw[lun->args.id] = nexus_sees(nexus, lun);
 	set_mask(nexus, access);
@@ -103,23 +85,28 @@ void disk_nexus_set_access(struct disk_nexus *nexus, const struct disk_access *a
 			lun->reserved_by = NULL;
 	}
 	nexus->read_only = access->read_only;
+	queue_unlock(nexus->queue);
 }
 
 void disk_nexus_destroy(struct disk_nexus *nexus)
 {
+	queue_lock_all(nexus->queue);
 	INVARIANT(nexus->draining && list_is_empty(&nexus->tasks));
 	list_remove(&nexus->node);
 	nexus->target->lost_nexuses--;
+	queue_unlock(nexus->queue);
 	disk_target_release(nexus->target);
 	free(nexus);
 }
 
 bool disk_nexus_reserves(const struct disk_nexus *nexus)
 {
+	bool reserves = false;
+	queue_lock(nexus->queue);
 	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
-		if (lun->reserved_by == nexus)
-			return true;
-	return false;
+		reserves |= lun->reserved_by == nexus;
+	queue_unlock(nexus->queue);
+	return reserves;
 }
 
 uint32_t disk_nexus_lun_count(const struct disk_nexus *nexus)
@@ -129,13 +116,13 @@ uint32_t disk_nexus_lun_count(const struct disk_nexus *nexus)
 
 uint32_t disk_nexus_share(const struct disk_nexus *nexus)
 {
-	if (nexus->lun_count <= 1)
-		return UINT32_MAX;
-	return min32(max32(DISK_SHARES / nexus->lun_count, 1), DISK_SHARE_MAX);
+	uint32_t count = nexus->lun_count;
+	return count <= 1 ? UINT32_MAX : min32(max32(DISK_SHARES / count, 1), DISK_SHARE_MAX);
 }
 
 void lun_raise_attention(const struct disk_lun *lun, enum itl_flag attention, const struct disk_nexus *except)
 {
+	INVARIANT(target_is_locked(lun->target));
 	list_for_each(nexus, &lun->target->nexuses, struct disk_nexus, node)
 		if (nexus != except)
 			*itl_flags(nexus, lun) |= (uint16_t)attention;

@@ -32,10 +32,11 @@ struct copy_status {
 
 struct disk_nexus {
 	struct disk_target *target;
+	struct disk_queue *queue;
 	const struct disk_nexus_handler *handler;
 	struct list_node node;
-	struct list tasks;  /* started and not ended */
-	uint32_t lun_count; /* those that it sees */
+	struct list tasks;          /* started and not ended */
+	_Atomic uint32_t lun_count; /* those that it sees; its session reads this without a mutex */
 	bool read_only, draining;
 	bool luns_changed; /* a unit attention that any one LUN delivers */
 	struct disk_port port;
@@ -63,14 +64,17 @@ struct disk_lun *nexus_find_lun(const struct disk_nexus *nexus, const uint8_t fi
 void lun_field_write(uint8_t field[8], uint16_t id);
 /* Sets the nexus's flags for a LUN as after a power-on. Masking stays. */
 void nexus_reset_itl(struct disk_nexus *nexus, const struct disk_lun *lun);
-/* Raises a unit attention for every nexus but `except`. */
+/* Under all the mutexes. Raises a unit attention for every nexus but `except`. */
 void lun_raise_attention(const struct disk_lun *lun, enum itl_flag attention,
 			 const struct disk_nexus *except);
 /* Clears and returns the most urgent unit attention, or SENSE_NONE. */
 enum sense nexus_take_attention(struct disk_nexus *nexus, const struct disk_lun *lun);
 
-/* In manage.c. A target's `check_barriers`: confirms the barriers that have nothing left to wait for. */
-void barriers_check(struct task *check);
+/* These three are in manage.c, and need all the mutexes. */
+
+/* Confirms the queue's barriers that have nothing left to wait for, and wakes the other queues that have
+ * some. */
+void barriers_check(struct disk_queue *queue);
 /* For PREEMPT AND ABORT: aborts the nexus's tasks on the LUN. It calls nothing back. */
 void nexus_preempt_tasks(struct disk_nexus *nexus, struct disk_lun *lun);
 /* Waits for every aborted task of the LUN, other than `waiter`. */

@@ -37,7 +37,11 @@ enum sense problems_sense(const struct block_request *block)
 
 static uint64_t good_bytes(const struct disk_lun *lun, enum iserd_lun_cause cause)
 {
-	return lun->stats.kinds[cause == ISERD_LUN_READ_ERROR ? ISERD_IO_READ : ISERD_IO_WRITE].bytes;
+	uint64_t bytes = 0;
+	lun_for_each_part(part, lun)
+		bytes += part->stats.kinds[cause == ISERD_LUN_READ_ERROR ? ISERD_IO_READ : ISERD_IO_WRITE]
+				 .bytes;
+	return bytes;
 }
 
 /* True if the problem was not going on. */
@@ -46,16 +50,18 @@ static bool note(struct iserd_lun_problem *record, uint64_t since, uint64_t now)
 	bool begins = !record->ongoing;
 	if (begins)
 		*record = (struct iserd_lun_problem){.since = since, .ongoing = true};
-	record->last = now;
+	record->last = max64(record->last, now);
 	return begins;
 }
 
-void problems_note_failure(struct disk_lun *lun, const struct block_request *block)
+void problems_note_failure(struct lun_queue *part, const struct block_request *block)
 {
+	struct disk_lun *lun = part->lun;
+	INVARIANT(target_is_locked(lun->target));
 	struct lun_problems *problems = &lun->problems;
 	enum iserd_lun_cause cause = cause_of(block);
 	struct iserd_lun_problem *record = &problems->records[cause];
-	uint64_t now = lun->target->reactor->now;
+	uint64_t now = part->queue->reactor->now;
 	bool begins = note(record, now, now);
 	record->count++;
 	record->error = block->error;
@@ -74,16 +80,16 @@ void problems_note_failure(struct disk_lun *lun, const struct block_request *blo
 			  cause == ISERD_LUN_READ_ERROR ? "read" : "write", (uint64_t)block->length,
 			  block->offset, errno_text(block->error));
 	}
-	if (!timer_is_running(&problems->review))
-		problems_start_review(lun);
+	if (!timer_is_running(&part->review))
+		problems_start_review(part);
 }
 
 /* Returns whether it goes on. */
-static bool review_failures(struct disk_lun *lun, enum iserd_lun_cause cause)
+static bool review_failures(struct disk_lun *lun, const struct disk_queue *queue, enum iserd_lun_cause cause)
 {
 	struct iserd_lun_problem *record = &lun->problems.records[cause];
 	bool has_succeeded = good_bytes(lun, cause) != lun->problems.good_bytes[cause];
-	uint64_t quiet = lun->target->reactor->now - record->last;
+	uint64_t quiet = queue_time_since(queue, record->last);
 	if (record->ongoing && quiet >= (has_succeeded ? OVER_AFTER_SUCCESS : OVER_AFTER_SILENCE)) {
 		record->ongoing = false;
 		log_info("%s: no %s has failed for %" PRIu64 " s, after %" PRIu64 " did (%s)", lun->args.name,
@@ -93,42 +99,43 @@ static bool review_failures(struct disk_lun *lun, enum iserd_lun_cause cause)
 	return record->ongoing;
 }
 
-/* Returns whether the store has any request. */
-static bool review_requests(struct disk_lun *lun)
+/* Returns whether the store has any request, or still counts as stuck. */
+static bool review_requests(struct disk_lun *lun, const struct disk_queue *queue)
 {
-	uint64_t now = lun->target->reactor->now;
 	uint64_t oldest = lun->flushing ? lun->flush_submitted : FOREVER;
-	uint64_t stuck = lun->flushing && now - oldest >= STUCK_AFTER;
-	list_for_each(task, &lun->tasks, struct disk_task, in_lun) {
+	uint64_t stuck = queue_time_since(queue, oldest) >= STUCK_AFTER;
+	lun_for_each_task(task, lun) {
 		oldest = min64(oldest, task->submitted);
-		stuck += task->submitted != FOREVER && now - task->submitted >= STUCK_AFTER;
+		stuck += queue_time_since(queue, task->submitted) >= STUCK_AFTER;
 	}
 	struct iserd_lun_problem *record = &lun->problems.records[ISERD_LUN_STUCK];
 	if (stuck) {
-		if (note(record, oldest, now))
+		if (note(record, oldest, queue->reactor->now))
 			log_warn("%s is stuck: its store has not answered a request for %" PRIu64 " s",
-				 lun->args.name, (now - oldest) / SECOND);
+				 lun->args.name, queue_time_since(queue, oldest) / SECOND);
 		record->count = max64(record->count, stuck);
-	} else if (record->ongoing) {
+	} else if (record->ongoing && queue->reactor->now >= record->last) {
 		record->ongoing = false;
 		log_info("%s: its store answers again, after %" PRIu64 " s", lun->args.name,
-			 (now - record->since) / SECOND);
+			 queue_time_since(queue, record->since) / SECOND);
 	}
-	return oldest != FOREVER;
+	return oldest != FOREVER || record->ongoing;
 }
 
 static void review(struct timer *timer)
 {
-	struct disk_lun *lun = container_of(timer, struct disk_lun, problems.review);
-	bool goes_on = review_requests(lun);
+	struct lun_queue *part = container_of(timer, struct lun_queue, review);
+	queue_lock_all(part->queue);
+	bool goes_on = review_requests(part->lun, part->queue);
 	for (enum iserd_lun_cause cause = ISERD_LUN_FULL; cause < ISERD_LUN_CAUSES; cause++)
-		goes_on |= review_failures(lun, cause);
+		goes_on |= review_failures(part->lun, part->queue, cause);
+	queue_unlock(part->queue);
 	if (goes_on)
-		problems_start_review(lun);
+		problems_start_review(part);
 }
 
-void problems_start_review(struct disk_lun *lun)
+void problems_start_review(struct lun_queue *part)
 {
-	lun->problems.review.fire = review;
-	timer_start(lun->target->reactor, &lun->problems.review, REVIEW_INTERVAL);
+	part->review.fire = review;
+	timer_start(part->queue->reactor, &part->review, REVIEW_INTERVAL);
 }

@@ -8,12 +8,12 @@ struct lun_problems {
 	struct iserd_lun_problem records[ISERD_LUN_CAUSES];
 	/* The LUN's count of good bytes at each cause's last failure. A rise means a success since. */
 	uint64_t good_bytes[ISERD_LUN_CAUSES];
-	struct timer review; /* runs while the store has requests, or a problem goes on */
 	bool logged_flush_error;
 };
 
-void problems_start_review(struct disk_lun *lun);
-/* The store has failed this request. */
-void problems_note_failure(struct disk_lun *lun, const struct block_request *block);
+/* On the part's reactor. Each queue that uses the store reviews the whole LUN. */
+void problems_start_review(struct lun_queue *part);
+/* Under all the mutexes. The part's store has failed this request. */
+void problems_note_failure(struct lun_queue *part, const struct block_request *block);
 /* The sense data that tells an initiator of that. */
 enum sense problems_sense(const struct block_request *block);

@@ -1,7 +1,7 @@
 /*
- * A remote I/O goes to the LUN's reactor as a message, and runs there as a task of the initiator's own nexus.
- * So that nexus's masking, write protection, reservations and aborts apply to it. On another target it needs
- * a nexus of the same initiator, and a LUN of the same realm: an initiator's name alone proves nothing.
+ * A remote I/O goes as a message to the queue of the initiator's own nexus, and runs there as one of its
+ * tasks. So that nexus's masking, write protection, reservations and aborts apply to it. On another target it
+ * needs a nexus of the same initiator, and a LUN of the same realm: an initiator's name alone proves nothing.
  */
 #include "scsi/disk/remote_io.h"
 
@@ -12,7 +12,7 @@
 #include "scsi/disk/port.h"
 #include "scsi/disk/task.h"
 
-/* Every open LUN. One that is listed, or has remote I/O on its way, keeps its reactor alive. */
+/* Every open LUN. One that is listed, or has remote I/O on its way, keeps its reactors alive. */
 static pthread_mutex_t directory_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list directory = {{&directory.head, &directory.head}};
 
@@ -94,18 +94,33 @@ static void execute(struct remote_io *io, struct disk_nexus *nexus)
 	disk_task_execute(task, io->data, task->offered);
 }
 
+static void on_arrival(struct task *message);
+
+static void send_to(struct remote_io *io, struct disk_queue *queue)
+{
+	io->queue = queue;
+	io->message = (struct task){.run = on_arrival};
+	reactor_post(queue->reactor, &io->message);
+}
+
 static void on_arrival(struct task *message)
 {
 	struct remote_io *io = container_of(message, struct remote_io, message);
 	struct disk_lun *lun = io->lun;
+	struct disk_queue *queue = io->queue;
+	queue_lock_all(queue);
+	struct disk_nexus *nexus = lun->closing ? NULL : find_nexus(lun, io->origin->nexus);
+	if (nexus && nexus->queue != queue) {
+		send_to(io, nexus->queue);
+		queue_unlock(queue);
+		return;
+	}
 	INVARIANT(lun->remote_ios);
 	lun->remote_ios--;
-
-	struct disk_nexus *nexus = NULL;
 	if (lun->closing)
-		lun_recheck(lun);
-	else
-		nexus = find_nexus(lun, io->origin->nexus);
+		lun_wake_all(lun);
+	/* The LUN and the nexus last for this turn, since only this queue can end its part of them. */
+	queue_unlock(queue);
 	if (nexus && lun->args.block_size == io->block_size) {
 		execute(io, nexus);
 		return;
@@ -123,13 +138,12 @@ const struct disk_task *remote_io_origin(const struct disk_task *task)
 void remote_io_start(struct remote_io *io)
 {
 	const struct disk_lun *from = io->origin->lun;
-	io->origin_reactor = from->target->reactor;
+	io->origin_reactor = io->origin->queue->reactor;
 	io->refusal = SENSE_COPY_UNREACHABLE;
 	io->lun = directory_get(from, io->naa);
 	if (!io->lun) {
 		post_completion(&io->task);
 		return;
 	}
-	io->message = (struct task){.run = on_arrival};
-	reactor_post(io->lun->target->reactor, &io->message);
+	send_to(io, io->lun->target == from->target ? io->origin->queue : lun_home(io->lun));
 }

@@ -21,6 +21,7 @@ struct remote_io {
 	struct disk_task task;
 
 	struct disk_lun *lun;
+	struct disk_queue *queue; /* of that LUN's target; the message goes there */
 	struct reactor *origin_reactor;
 	struct task message;
 };

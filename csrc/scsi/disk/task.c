@@ -11,6 +11,8 @@
 void disk_task_start(struct disk_nexus *nexus, struct disk_task *task)
 {
 	INVARIANT(!nexus->draining);
+	struct disk_queue *queue = task->queue = nexus->queue;
+	queue_lock(queue);
 	task->nexus = nexus;
 	task->lun = nexus_find_lun(nexus, task->lun_field);
 	task->done = nexus->handler->done;
@@ -22,7 +24,7 @@ void disk_task_start(struct disk_nexus *nexus, struct disk_task *task)
 	task->sense_length = 0;
 	task->length = task->transferred = 0;
 	task->lba = task->blocks = 0;
-	task->started = nexus->target->reactor->now;
+	task->started = queue->reactor->now;
 	task->submitted = FOREVER;
 	task->scratch.size = 0;
 	list_append(&nexus->tasks, &task->in_nexus);
@@ -33,25 +35,33 @@ void disk_task_start(struct disk_nexus *nexus, struct disk_task *task)
 			task->attribute = DISK_HEAD_OF_QUEUE;
 	}
 	task->direction = task->length ? task->command->direction : SCSI_NO_DATA;
+	queue_unlock(queue);
 }
 
 void disk_task_drop(struct disk_task *task)
 {
 	INVARIANT(task->state <= TASK_ABORTING);
+	queue_lock(task->queue);
 	list_remove(&task->in_nexus);
+	queue_unlock(task->queue);
 }
 
 bool disk_task_is_immediate(const struct disk_task *task)
 {
-	if (!task->lun || task->abort_state || hold_spares(task))
-		return true;
-	return !(task->command->flags & (ANY_STORE_USE | COPIES_LIST)) && task->attribute != DISK_ORDERED &&
-	       !task->lun->blocked_count;
+	queue_lock(task->queue);
+	bool is_immediate = !task->lun || task->abort_state || hold_spares(task) ||
+			    (!(task->command->flags & (ANY_STORE_USE | COPIES_LIST)) &&
+			     task->attribute != DISK_ORDERED && !task->lun->blocked_count);
+	queue_unlock(task->queue);
+	return is_immediate;
 }
 
 bool disk_task_has_lun(const struct disk_task *task)
 {
-	return task->lun && !task->lun->closing && nexus_sees(task->nexus, task->lun);
+	queue_lock(task->queue);
+	bool has_lun = task->lun && !task->lun->closing && nexus_sees(task->nexus, task->lun);
+	queue_unlock(task->queue);
+	return has_lun;
 }
 
 static void apply_abort(struct disk_task *task)
@@ -61,26 +71,27 @@ static void apply_abort(struct disk_task *task)
 		refuse(task, SENSE_NO_SUCH_LUN);
 	else
 		refuse_with_status(task, SCSI_TASK_ABORTED);
-	struct disk_target *target = task->nexus->target;
-	task_defer(target->reactor, &target->check_barriers);
+	queue_check_barriers(task->queue);
 }
 
 static void leave_lun(struct disk_task *task, struct disk_lun *lun)
 {
-	INVARIANT(lun->blocked_count >= task->blocks_others && lun->stats.in_flight);
+	struct lun_queue *part = task->part;
+	INVARIANT(lun->blocked_count >= task->blocks_others && part->stats.in_flight);
 	list_remove(&task->in_lun);
 	if (unlikely(lun->blocked_count || lun->closing)) {
-		lun->blocked_count -= task->blocks_others;
-		lun_recheck(lun);
+		if (task->blocks_others)
+			lun->blocked_count--;
+		lun_recheck(part);
 	}
 	if (unlikely(task->scratch.size))
-		pool_release(&lun->scratch, &task->scratch);
-	lun->stats.in_flight--;
+		pool_release(&part->scratch, &task->scratch);
+	part->stats.in_flight--;
 	/* ILLEGAL REQUEST and UNIT ATTENTION are routine, so they are not counted as errors. */
 	uint8_t key = task->sense_length ? task->sense[task->sense[0] & 2 ? 1 : 2] : SCSI_NO_SENSE;
 	bool failed = key == SCSI_MEDIUM_ERROR || key == SCSI_HARDWARE_ERROR || key == SCSI_DATA_PROTECT;
-	stats_record(&lun->stats, task->command->kind, task->status == SCSI_GOOD ? task->transferred : 0,
-		     lun->target->reactor->now - task->started, failed);
+	stats_record(&part->stats, task->command->kind, task->status == SCSI_GOOD ? task->transferred : 0,
+		     task->queue->reactor->now - task->started, failed);
 }
 
 void disk_task_finish(struct disk_task *task)
@@ -97,6 +108,7 @@ void disk_task_finish(struct disk_task *task)
 	if (unlikely(task->owns_data))
 		free(task->data);
 	list_remove(&task->in_nexus);
+	queue_unlock(task->queue);
 	task->done(task);
 }
 
@@ -157,6 +169,7 @@ static bool copy_list(struct disk_task *task)
 	return true;
 }
 
+/* The caller unlocks afterwards, without touching the task. */
 static void run(struct disk_task *task)
 {
 	task->state = TASK_RUNNING;
@@ -191,11 +204,10 @@ static bool must_wait(const struct disk_task *task)
 {
 	if (hold_find_cause(task))
 		return true;
-	bool older = true;
-	list_for_each(other, &task->lun->tasks, struct disk_task, in_lun) {
-		if (other == task) {
-			older = false;
-		} else if (older && !ignores_order(task)) {
+	lun_for_each_task(other, task->lun) {
+		if (other == task)
+			continue;
+		if (other->rank < task->rank && !ignores_order(task)) {
 			if (is_ordered(task) || is_ordered(other) || other->attribute == DISK_HEAD_OF_QUEUE ||
 			    exclude_each_other(task, other))
 				return true;
@@ -206,21 +218,27 @@ static bool must_wait(const struct disk_task *task)
 	return false;
 }
 
-static struct disk_task *first_runnable(const struct disk_lun *lun)
+static struct disk_task *first_runnable(const struct lun_queue *part)
 {
-	list_for_each(task, &lun->tasks, struct disk_task, in_lun)
+	if (!part->lun->blocked_count)
+		return NULL;
+	list_for_each(task, &part->tasks, struct disk_task, in_lun)
 		if (task->state == TASK_BLOCKED && (task->abort_state || !must_wait(task)))
 			return task;
 	return NULL;
 }
 
-void disk_tasks_unblock(struct disk_lun *lun)
+void disk_tasks_unblock(struct lun_queue *part)
 {
 	/* From the start each time, since a task's `done` can change the list in any way. */
-	for (struct disk_task *task; lun->blocked_count && (task = first_runnable(lun));) {
-		lun->blocked_count--;
+	for (struct disk_task *task; (task = first_runnable(part));) {
+		part->lun->blocked_count--;
 		run(task);
+		queue_lock_all(part->queue);
 	}
+	lun_for_each_part(other, part->lun)
+		if (other != part && !list_is_linked(&other->woken) && first_runnable(other))
+			lun_wake(other);
 }
 
 /* False if the task is to run now. */
@@ -230,7 +248,8 @@ static bool block_if_needed(struct disk_task *task)
 	task->blocks_others = is_ordered(task) || task->attribute == DISK_HEAD_OF_QUEUE ||
 			      (task->attribute == DISK_FOR_COPY && (task->command->flags & MODIFIES)) ||
 			      (task->command->flags & (ATOMIC | ONE_AT_A_TIME));
-	task->lun->blocked_count += task->blocks_others;
+	if (task->blocks_others)
+		task->lun->blocked_count++;
 	if (task->abort_state || !must_wait(task))
 		return false;
 	if (hold_is_full(task)) {
@@ -244,46 +263,81 @@ static bool block_if_needed(struct disk_task *task)
 	return true;
 }
 
+static inline void enter_lun(struct disk_task *task, uint64_t rank)
+{
+	struct lun_queue *part = task->part = &task->lun->parts[task->queue->index];
+	task->rank = rank;
+	part->stats.in_flight++;
+	list_append(&part->tasks, &task->in_lun);
+}
+
+/* For a task that may have to wait for those of any queue, or that changes what they share. */
+static __attribute__((noinline)) void execute_in_order(struct disk_task *task)
+{
+	queue_lock_all(task->queue);
+	/* The LUN may have been removed while the queue had no mutex. */
+	if (task->lun)
+		enter_lun(task, ++task->lun->last_rank);
+	if (!task->lun || !block_if_needed(task))
+		run(task);
+}
+
 void disk_task_execute(struct disk_task *task, uint8_t *data, uint32_t received)
 {
 	INVARIANT(task->state <= TASK_ABORTING && (data || !task->length));
+	struct disk_queue *queue = task->queue;
 	task->data = data;
 	task->received = min32(received, task->length);
-	struct disk_lun *lun = task->lun;
-	if (likely(lun)) {
-		lun->stats.in_flight++;
-		list_append(&lun->tasks, &task->in_lun);
-		if (unlikely(lun->blocked_count || task->attribute > DISK_SIMPLE ||
-			     (task->command->flags & (ATOMIC | ONE_AT_A_TIME | ORDERED))) &&
-		    block_if_needed(task))
-			return;
+	queue_lock(queue);
+	if (unlikely(!task->lun || task->lun->blocked_count || task->attribute > DISK_SIMPLE ||
+		     (task->command->flags & (ATOMIC | ONE_AT_A_TIME | ORDERED | CHANGES_LUN)))) {
+		execute_in_order(task);
+	} else {
+		/* No task is blocked now, so this one is older than any that will ask. */
+		enter_lun(task, 0);
+		run(task);
 	}
-	run(task);
+	queue_unlock(queue);
 }
 
 static void resume(struct task *deferred)
 {
 	struct disk_task *task = container_of(deferred, struct disk_task, resume);
-	if (task->abort_state || task->step(task) == TASK_FINISHED)
+	struct disk_queue *queue = task->queue;
+	queue_lock(queue);
+	if (task->abort_state || !task->step || task->step(task) == TASK_FINISHED)
 		disk_task_finish(task);
+	queue_unlock(queue);
+}
+
+void disk_task_post_finish(struct disk_task *task)
+{
+	task->step = NULL;
+	task->resume = (struct task){.run = resume};
+	reactor_post(task->queue->reactor, &task->resume);
 }
 
 /* In the next turn, so that a long command on a fast store neither delays others nor grows the stack. */
 static void resume_later(struct disk_task *task)
 {
 	task->resume = (struct task){.run = resume};
-	task_yield(task->lun->target->reactor, &task->resume);
+	task_yield(task->queue->reactor, &task->resume);
 }
 
 static void on_store_done(struct block_request *block)
 {
 	struct disk_task *task = container_of(block, struct disk_task, request.block);
+	if (unlikely(block->error))
+		queue_lock_all(task->queue);
+	else
+		queue_lock(task->queue);
 	task->submitted = FOREVER;
 	if (unlikely(block->error)) {
-		problems_note_failure(task->lun, block);
+		problems_note_failure(task->part, block);
 		refuse(task, problems_sense(block));
 	} else if (task->step) {
 		resume_later(task);
+		queue_unlock(task->queue);
 		return;
 	} else if (block_op_modifies(block->op) && !(block->flags & BLOCK_FUA)) {
 		/* The write cache may have been turned off meanwhile. */
@@ -298,8 +352,8 @@ bool disk_task_submit(struct disk_task *task, struct block_request block, disk_s
 	block.done = on_store_done;
 	task->request.block = block;
 	task->step = step;
-	task->submitted = task->lun->target->reactor->now;
-	lun_submit(task->lun, &task->request);
+	task->submitted = task->queue->reactor->now;
+	lun_submit(task->part, &task->request);
 	return TASK_PENDING;
 }
 
@@ -312,7 +366,7 @@ bool disk_task_claim_scratch(struct disk_task *task, uint64_t size, disk_step *s
 {
 	task->step = step;
 	task->scratch = (struct buffer){.granted = scratch_granted};
-	bool ready = pool_claim(&task->lun->scratch, &task->scratch, (uint32_t)min64(size, SCRATCH_CHUNK));
+	bool ready = pool_claim(&task->part->scratch, &task->scratch, (uint32_t)min64(size, SCRATCH_CHUNK));
 	return ready ? step(task) : TASK_PENDING;
 }
 

@@ -37,6 +37,7 @@ enum command_flag {
 	NEEDS_THIN = 1 << 10,    /* only thin LUNs have it */
 	COPIES_LIST = 1 << 11,   /* its handler gets a private copy of the parameter list */
 	USES_STORE = 1 << 12,    /* although it has no range and modifies nothing */
+	CHANGES_LUN = 1 << 13,   /* its handler changes what the queues share, so it has all their mutexes */
 	ANY_STORE_USE = HAS_RANGE | MODIFIES | USES_STORE,
 };
 
@@ -44,6 +45,7 @@ enum command_flag {
  * A command's handler, or a later step of it. It returns TASK_FINISHED once the outcome is set, and the
  * caller then ends the task. `refuse` returns that too. After TASK_PENDING the caller must not touch the
  * task, which may have ended already: its next step continues it, or its handler calls disk_task_finish.
+ * It is called with the mutex of the task's queue, and only a TASK_PENDING may have released that.
  */
 typedef bool disk_step(struct disk_task *task);
 #define TASK_FINISHED false
@@ -66,9 +68,15 @@ struct disk_command {
 
 /* In commands/table.c. Sets `command`, and any `length` and range. False if it refused the task. */
 bool disk_task_decode(struct disk_task *task);
+/* Unlocks. */
 void disk_task_finish(struct disk_task *task);
-/* Runs the LUN's blocked tasks that may run now, and ends those that were aborted. */
-void disk_tasks_unblock(struct disk_lun *lun);
+/* From any queue, for a task that waits for nothing else: its own queue soon finishes it. */
+void disk_task_post_finish(struct disk_task *task);
+/*
+ * Runs the part's blocked tasks that may run now, ends those that were aborted, and wakes the other parts
+ * that have such tasks. It has all the mutexes before and after, but not throughout.
+ */
+void disk_tasks_unblock(struct lun_queue *part);
 /* Appends to the data-in, as far as the allocation length allows. Returns TASK_FINISHED. */
 bool disk_task_reply(struct disk_task *task, const void *bytes, size_t length);
 

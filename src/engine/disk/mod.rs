@@ -5,12 +5,13 @@ mod problems;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::file::{file_handle, lock_description};
 pub use self::problems::{LunCause, LunProblem};
-use super::{Error, Handle, Reactor, op, sys};
+use super::{Engine, Error, Handle, Reactor, op, sys};
 
 const ID_SPACE: usize = sys::ISERD_TRANSPORT_ID_MAX as usize;
 /// What precedes the TransportID in a `struct iserd_registration`.
@@ -83,11 +84,33 @@ impl Reservations {
     }
 }
 
-pub struct DiskTarget(pub Handle);
+pub struct DiskTarget {
+    handle: Handle,
+    id: u64,
+}
 
 impl DiskTarget {
-    pub async fn create(reactor: &Reactor) -> Result<Self, Error> {
-        op::disk_target_create(reactor).await.map(Self)
+    /// It has a queue on `first`, and one on each of the `others`.
+    pub async fn create(first: &Reactor, others: &[Reactor]) -> Result<Self, Error> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let args = sys::iserd_disk_target_args {
+            id,
+            // The core refuses a count that is too large.
+            more_queues: u32::try_from(others.len()).unwrap_or(u32::MAX),
+            reactors: std::array::from_fn(|index| others.get(index).map_or(0, Reactor::index)),
+        };
+        let handle = op::disk_target_create(first, &args).await?;
+        Ok(Self { handle, id })
+    }
+
+    /// Names it for a session on any of its reactors.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn engine(&self) -> &Engine {
+        self.handle.engine()
     }
 
     /// With no descriptor, the store is a simulated one.
@@ -99,7 +122,7 @@ impl DiskTarget {
         saved: Option<&Reservations>,
     ) -> Result<DiskLun, Error> {
         let saved = saved.map(Reservations::encode).unwrap_or_default();
-        let call = op::disk_lun_open(&self.0, args).data(&saved);
+        let call = op::disk_lun_open(&self.handle, args).data(&saved);
         call.fd(store).second_fd(for_flushes).await.map(DiskLun)
     }
 }

@@ -25,8 +25,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 pub use self::status::{LunStatus, LunWatch};
 use self::supervisor::{DesiredLun, LunState, LunSupervisor};
 use crate::config;
+use crate::engine::Error;
 use crate::engine::disk::{DiskLun, DiskTarget};
-use crate::engine::{Error, Reactor};
 use crate::state::StateDir;
 
 /// How long a start or a reload waits for stores. One that takes longer is served when it is ready.
@@ -51,23 +51,23 @@ pub struct LunSet {
 impl LunSet {
     /// With no state folder, nothing is remembered: identities last as long as the process.
     pub async fn start(
-        reactor: &Reactor,
+        target: DiskTarget,
         state: Option<StateDir>,
         config: &config::Target,
-    ) -> Result<Self, Error> {
+    ) -> Self {
         let mut luns = Self {
-            target: Arc::new(DiskTarget::create(reactor).await?),
+            target: Arc::new(target),
             state,
             luns: BTreeMap::new(),
             revision: 0,
         };
         luns.apply(config).await;
-        Ok(luns)
+        luns
     }
 
-    /// The handle ID of the target device.
+    /// The ID of the target device.
     pub fn disk(&self) -> u64 {
-        self.target.0.id()
+        self.target.id()
     }
 
     /// Adds, changes and removes LUNs. Stores are looked at again, since they may have grown.

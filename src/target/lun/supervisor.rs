@@ -194,7 +194,7 @@ impl LunSupervisor {
     }
 
     fn is_simulated(&self) -> bool {
-        self.target.0.engine().is_simulated()
+        self.target.engine().is_simulated()
     }
 
     fn report(&mut self, desired: &DesiredLun, served: Option<&OpenLun>, error: Option<String>) {

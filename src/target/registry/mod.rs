@@ -376,7 +376,7 @@ fn same_port(one: &SessionRequest, other: &SessionRequest) -> bool {
 pub struct SessionSlot {
     registry: Registry,
     key: (String, u64),
-    /// The handle ID of the target device.
+    /// The ID of the target device.
     pub disk: u64,
     /// The sessions that this login replaces.
     predecessors: EndingSessions,

@@ -1,4 +1,5 @@
 /* Calls and replies between real threads. It is most useful under ThreadSanitizer: `make test-tsan`. */
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -64,6 +65,17 @@ static uint64_t call(struct iserd_request request)
 	return reply.handle;
 }
 
+/* Its second queue, if it has one, is on the other reactor. */
+static struct iserd_request target_request(uint32_t reactor, bool has_two_queues, uint64_t token)
+{
+	static const struct iserd_disk_target_args args[REACTORS][2] = {
+		{{0}, {.more_queues = 1, .reactors = {1}}}, {{0}, {.more_queues = 1, .reactors = {0}}}};
+	struct iserd_request request = request_for(ISERD_OP_DISK_TARGET_CREATE, reactor, 0, token);
+	request.args = &args[reactor][has_two_queues];
+	request.args_size = sizeof args[0][0];
+	return request;
+}
+
 struct submitter {
 	pthread_t thread;
 	uint64_t first_token;
@@ -75,7 +87,7 @@ static void *create_targets(void *argument)
 	struct submitter *submitter = argument;
 	for (uint32_t n = 0; n < CALLS_EACH && !submitter->error; n++) {
 		struct iserd_request create =
-			request_for(ISERD_OP_DISK_TARGET_CREATE, n % REACTORS, 0, submitter->first_token + n);
+			target_request(n % REACTORS, n % 3 == 0, submitter->first_token + n);
 		submitter->error = iserd_submit(engine, &create);
 	}
 	return NULL;
@@ -109,32 +121,46 @@ static void calls_from_many_threads_get_one_reply_each(void **state)
 	}
 }
 
-static uint64_t open_lun_on_a_file(uint32_t reactor)
+static struct iserd_request lun_request(uint32_t reactor, bool has_two_queues)
 {
 	FILE *file = tmpfile();
 	assert_non_null(file);
 	assert_int_equal(ftruncate(fileno(file), LUN_SIZE), 0);
-	struct iserd_lun_args args = {.settings = {.size = LUN_SIZE, .write_cache = 1},
-				      .block_size = 512,
-				      .physical_block_size = 512,
-				      .writable = 1};
-	uint64_t target = call(request_for(ISERD_OP_DISK_TARGET_CREATE, reactor, 0, 1));
+	static const struct iserd_lun_args args = {.settings = {.size = LUN_SIZE, .write_cache = 1},
+						   .block_size = 512,
+						   .physical_block_size = 512,
+						   .writable = 1};
+	uint64_t target = call(target_request(reactor, has_two_queues, 1));
 	struct iserd_request opening = request_for(ISERD_OP_DISK_LUN_OPEN, reactor, target, 2);
 	opening.args = &args;
 	opening.args_size = sizeof args;
 	opening.fd = dup(fileno(file));
 	assert_int_equal(fclose(file), 0);
-	return call(opening);
+	return opening;
 }
 
 /* A store's flush leaves the reactor's thread. The engine's stop closes the LUNs that are left. */
 static void luns_are_flushed_and_closed_on_every_reactor(void **state)
 {
 	(void)state;
-	for (uint32_t reactor = 0; reactor < REACTORS; reactor++) {
-		uint64_t closed = open_lun_on_a_file(reactor), left = open_lun_on_a_file(reactor);
+	for (uint32_t n = 0; n < 2 * REACTORS; n++) {
+		uint32_t reactor = n % REACTORS;
+		uint64_t closed = call(lun_request(reactor, n >= REACTORS));
+		uint64_t left = call(lun_request(reactor, n >= REACTORS));
 		call(request_for(ISERD_OP_DISK_LUN_STATS, reactor, left, 3));
 		call(request_for(ISERD_OP_CLOSE, reactor, closed, 4));
+	}
+}
+
+/* The open needs both reactors, and so does the close that must follow it. */
+static void a_stop_waits_for_a_lun_that_is_still_opening(void **state)
+{
+	for (int round = 0; round < 20; round++) {
+		start(state);
+		struct iserd_request opening = lun_request(round % REACTORS, true);
+		assert_int_equal(iserd_submit(engine, &opening), 0);
+		stop(state);
+		assert_int_equal(fcntl(opening.fd, F_GETFD), -1);
 	}
 }
 
@@ -143,6 +169,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test_setup_teardown(calls_from_many_threads_get_one_reply_each, start, stop),
 		cmocka_unit_test_setup_teardown(luns_are_flushed_and_closed_on_every_reactor, start, stop),
+		cmocka_unit_test(a_stop_waits_for_a_lun_that_is_still_opening),
 	};
 	return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -39,7 +39,7 @@ static int start(void **state, bool tcp_answers, const uint8_t isid[6])
 	bench.conn = iscsi_tcp_open(rig.reactor, fds[1], true, &why);
 	assert_non_null(bench.conn);
 	bench.conn->params.first_burst = bench.conn->params.max_burst = 65536;
-	struct iscsi_target_setup setup = {.disk = rig.target,
+	struct iscsi_target_setup setup = {.disk = rig_next_queue(rig.target),
 					   .port = &port,
 					   .access = &(struct disk_access){.all_luns = true},
 					   .ended = on_ended,

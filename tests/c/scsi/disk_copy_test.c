@@ -4,28 +4,6 @@
 #define UNREACHABLE 0x0a0804
 #define FAILED 0x0a0000
 
-struct place {
-	uint8_t lun;
-	uint64_t lba;
-	uint32_t block_size;
-};
-
-#define AT(lun, lba) ((struct place){lun, lba, 512})
-
-static struct cdb cdb_copy(struct place from, struct place to, uint16_t blocks)
-{
-	static uint8_t list[16 + 2 * 32 + 28] = {9, [3] = 64, [11] = 28, [80] = 0x02, [83] = 24, [87] = 1};
-	const struct place ends[] = {from, to};
-	for (size_t i = 0; i < 2; i++) {
-		uint8_t device[32] = {0xe4, [4] = 1, 3, 0, 8, 0x30, [15] = ends[i].lun};
-		put_be24(device + 29, ends[i].block_size);
-		memcpy(list + 16 + 32 * i, device, sizeof device);
-		put_be64(list + 92 + 8 * i, ends[i].lba);
-	}
-	put_be16(list + 90, blocks);
-	return with_data(CDB(0x83, [13] = sizeof list), list, sizeof list);
-}
-
 static struct rig_lun *add_second_lun(struct iserd_lun_args args)
 {
 	struct rig_lun *lun = rig_open(rig.target, args, NULL, NULL, 0);
@@ -138,7 +116,7 @@ RIG_TEST(another_target_needs_a_login_there_and_the_same_realm)
 	assert_int_equal(rig_content(there, 5, 0, 8), 1);
 
 	far->args.settings.realm[0] = 1;
-	assert_int_equal(disk_lun_configure(far->lun, &far->args.settings), 0);
+	assert_int_equal(rig_configure(far, &far->args.settings), 0);
 	expect(rig.a, cdb_copy(AT(5, 0), AT(1, 8), 8), UNREACHABLE);
 }
 
@@ -215,5 +193,5 @@ int main(void)
 		rig_test(a_copy_waits_for_an_old_write_to_its_destination_and_can_be_aborted),
 		rig_test(a_copy_fails_when_its_destination_is_removed),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

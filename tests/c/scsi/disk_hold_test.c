@@ -115,5 +115,5 @@ int main(void)
 		rig_test(an_old_read_holds_only_its_own_initiator_s_use_of_the_store),
 		rig_test(initiators_of_ever_new_names_leave_a_bounded_number_of_nexuses),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

@@ -160,5 +160,5 @@ int main(void)
 		rig_test(a_drain_waits_for_its_own_reset_of_another_s_task),
 		rig_test(an_ordered_task_divides_the_queue_and_only_head_of_queue_passes_it),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

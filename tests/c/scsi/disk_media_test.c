@@ -67,7 +67,7 @@ RIG_TEST(without_a_write_cache_every_command_is_durable)
 {
 	expect(rig.a, cdb_write(0, 8, 9), SCSI_GOOD);
 	rig.lun->args.settings.write_cache = false;
-	assert_int_equal(disk_lun_configure(rig.lun->lun, &rig.lun->args.settings), 0);
+	assert_int_equal(rig_configure(rig.lun, &rig.lun->args.settings), 0);
 	expect(rig.a, TEST_UNIT_READY, 0x062a01);
 
 	uint8_t unmap[24] = {[3] = 16, [15] = 4, [19] = 1}, swap[1024];
@@ -222,12 +222,12 @@ RIG_TEST(a_write_is_stable_if_the_cache_was_turned_off_before_its_answer)
 	for (uint8_t seed = 1; seed <= 16; seed++) {
 		struct iserd_lun_settings settings = rig.lun->args.settings;
 		settings.write_cache = true;
-		assert_int_equal(disk_lun_configure(rig.lun->lun, &settings), 0);
+		assert_int_equal(rig_configure(rig.lun, &settings), 0);
 		rig_clear_attentions(rig.a, 1);
 		sim_store_behave(rig.lun->store, &(struct sim_behaviour){.seed = seed, .max_delay = SECOND});
 		struct rig_command *write = rig_issue(rig.a, 1, cdb_write(0, 1, seed));
 		settings.write_cache = false;
-		assert_int_equal(disk_lun_configure(rig.lun->lun, &settings), 0);
+		assert_int_equal(rig_configure(rig.lun, &settings), 0);
 		loop_advance(rig.reactor, 10 * SECOND);
 		assert_int_equal(rig_outcome(write), SCSI_GOOD);
 		sim_store_behave(rig.lun->store, &(struct sim_behaviour){0});
@@ -263,6 +263,7 @@ static void check_huge_lun(uint32_t block_size)
 	assert_int_equal(ftruncate(fd, (off_t)args.settings.size), 0);
 	struct file_traits traits = {.size = args.settings.size,
 				     .block_size = block_size,
+				     .more_channels = rig.queues - 1,
 				     .writable = true,
 				     .in_memory = true,
 				     .thin = true};
@@ -323,5 +324,5 @@ int main(void)
 		rig_test(a_lun_above_2_tib_works_to_its_end),
 		rig_test(a_lun_above_16_tib_works_with_blocks_of_4096_bytes),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

@@ -99,5 +99,5 @@ int main(void)
 		rig_test(a_full_store_stays_so_until_a_write_succeeds),
 		rig_test(each_error_has_its_sense_and_its_record_and_fails_one_command),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

@@ -241,5 +241,5 @@ int main(void)
 		rig_test(saved_reservations_are_restored_unless_they_are_inconsistent),
 		rig_test(a_lun_that_cannot_save_refuses_aptpl),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

@@ -103,8 +103,8 @@ RIG_TEST(luns_that_come_grow_and_go_are_announced_once_to_each_nexus)
 
 	struct iserd_lun_settings settings = rig.lun->args.settings;
 	settings.size *= 2;
-	assert_int_equal(disk_lun_configure(rig.lun->lun, &settings), 0);
-	assert_int_equal(disk_lun_configure(rig.lun->lun, &rig.lun->args.settings), EINVAL);
+	assert_int_equal(rig_configure(rig.lun, &settings), 0);
+	assert_int_equal(rig_configure(rig.lun, &rig.lun->args.settings), EINVAL);
 	expect(rig.a, cdb_write(RIG_BLOCKS, 1, 1), 0x062a09);
 	expect(rig.a, cdb_write(RIG_BLOCKS, 1, 1), SCSI_GOOD);
 	expect(rig.b, CDB(0x03, [4] = 18), SCSI_GOOD);
@@ -234,5 +234,5 @@ int main(void)
 		rig_test(each_port_is_in_the_one_active_group),
 		rig_test(every_malformed_command_gets_an_answer),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

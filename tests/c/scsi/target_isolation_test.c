@@ -174,7 +174,8 @@ static void log_in(struct client *next)
 	struct disk_port port;
 	disk_port_srp(&port, (uint8_t[16]){1});
 	const struct disk_access access = {.all_luns = true};
-	assert_int_equal(target_session_init(&client->session, rig.target, &port, &access), 0);
+	assert_int_equal(target_session_init(&client->session, rig_next_queue(rig.target), &port, &access),
+			 0);
 }
 
 static void log_in_again(void)
@@ -430,5 +431,5 @@ int main(void)
 		isolation_test(a_held_lun_gets_only_its_share_of_a_new_session),
 		isolation_test(one_session_lingers_however_often_its_initiator_returns),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

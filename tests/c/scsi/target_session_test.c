@@ -123,7 +123,7 @@ static int start(void **state)
 	struct disk_port port;
 	disk_port_srp(&port, (uint8_t[16]){1});
 	const struct disk_access access = {.all_luns = true};
-	assert_int_equal(target_session_init(&bench.session, rig.target, &port, &access), 0);
+	assert_int_equal(target_session_init(&bench.session, rig_next_queue(rig.target), &port, &access), 0);
 	send_command(0, TEST_UNIT_READY, DISK_SIMPLE); /* takes the unit attention */
 	expect_calls("f0s0");
 	return 0;
@@ -224,5 +224,5 @@ int main(void)
 		session_test(a_logout_is_confirmed_only_when_no_write_can_land),
 		session_test(a_close_during_an_abort_and_a_logout_waits_for_the_store),
 	};
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return rig_run_tests(tests);
 }

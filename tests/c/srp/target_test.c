@@ -122,7 +122,7 @@ static int set_up(void **state)
 	static const struct store_ops ops = {.submit = submit, .close = close_store};
 	static struct disk_lun_owner owner = {.closed = on_lun_closed};
 	reactor = reactor_create(true, 0);
-	disk = disk_target_create(reactor);
+	disk = disk_target_create(&reactor, 1);
 	list_init(&stalled);
 	memset(&store, 0, sizeof store);
 	store_init(&store, &ops, reactor, STORE_SIZE);
@@ -240,7 +240,7 @@ static void log_in(void)
 {
 	request_login();
 	assert_true(channel.requested);
-	srp_target_accept(&channel, disk, &everything, false);
+	srp_target_accept(&channel, disk_target_queue(disk, 0), &everything, false);
 	loop_advance(reactor, MILLISECOND);
 	struct srp_login_response response;
 	assert_true(srp_get_login_response(&response, (const uint8_t *)initiator.peer_introduction,

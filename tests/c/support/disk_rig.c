@@ -4,7 +4,7 @@
 
 #define MOST 64
 
-struct rig rig;
+struct rig rig = {.queues = 1};
 
 struct login {
 	struct disk_nexus *nexus;
@@ -18,6 +18,7 @@ static struct {
 	struct login logins[ISERD_REGISTRATIONS_MAX];
 	struct rig_barrier barriers[MOST];
 	size_t lun_count, login_count, barrier_count;
+	uint32_t last_queue;
 	struct list commands;
 } own;
 
@@ -80,12 +81,20 @@ struct rig_lun *rig_open(struct disk_target *target, struct iserd_lun_args args,
 		return NULL;
 	}
 	own.lun_count++;
+	rig_settle();
 	return lun;
 }
 
 struct rig_lun *rig_add_lun(uint16_t id)
 {
 	return rig_open(rig.target, rig_lun_args(id), NULL, NULL, 0);
+}
+
+int rig_configure(const struct rig_lun *lun, const struct iserd_lun_settings *settings)
+{
+	int error = disk_lun_configure(lun->lun, settings);
+	rig_settle();
+	return error;
 }
 
 void rig_close(struct rig_lun *lun)
@@ -101,10 +110,23 @@ void rig_stall(const struct rig_lun *lun, bool stalled)
 	rig_settle();
 }
 
+static struct disk_target *create_target(struct reactor *reactor)
+{
+	struct reactor *reactors[ISERD_MAX_QUEUES];
+	for (uint32_t i = 0; i < rig.queues; i++)
+		reactors[i] = reactor;
+	return disk_target_create(reactors, rig.queues);
+}
+
+struct disk_queue *rig_next_queue(struct disk_target *target)
+{
+	return disk_target_queue(target, ++own.last_queue % rig.queues);
+}
+
 struct disk_target *rig_other_target(void)
 {
 	own.other_reactor = reactor_create(true, 0);
-	own.other_target = disk_target_create(own.other_reactor);
+	own.other_target = create_target(own.other_reactor);
 	return own.other_target;
 }
 
@@ -130,8 +152,8 @@ struct disk_nexus *rig_login(struct disk_target *target, const char *name, uint8
 	disk_port_iscsi(&port, name, (uint8_t[6]){[5] = isid});
 	assert_true(own.login_count < ARRAY_SIZE(own.logins));
 	struct login *login = &own.logins[own.login_count++];
-	*login = (struct login){
-		.nexus = disk_nexus_create(target, &port, access ? access : &everything, &handler)};
+	*login = (struct login){.nexus = disk_nexus_create(rig_next_queue(target), &port,
+							   access ? access : &everything, &handler)};
 	return login->nexus;
 }
 
@@ -229,11 +251,25 @@ struct cdb cdb_read(uint64_t lba, uint32_t blocks)
 
 struct cdb cdb_reserve(uint8_t action, uint8_t type, uint64_t key, uint64_t action_key, uint8_t flags)
 {
-	static uint8_t list[24];
+	static _Thread_local uint8_t list[24];
 	put_be64(list, key);
 	put_be64(list + 8, action_key);
 	list[20] = flags;
 	return with_data(CDB(0x5f, action, type, [8] = sizeof list), list, sizeof list);
+}
+
+struct cdb cdb_copy(struct place from, struct place to, uint16_t blocks)
+{
+	static uint8_t list[16 + 2 * 32 + 28] = {9, [3] = 64, [11] = 28, [80] = 0x02, [83] = 24, [87] = 1};
+	const struct place ends[] = {from, to};
+	for (size_t i = 0; i < 2; i++) {
+		uint8_t device[32] = {0xe4, [4] = 1, 3, 0, 8, 0x30, [15] = ends[i].lun};
+		put_be24(device + 29, ends[i].block_size);
+		memcpy(list + 16 + 32 * i, device, sizeof device);
+		put_be64(list + 92 + 8 * i, ends[i].lba);
+	}
+	put_be16(list + 90, blocks);
+	return with_data(CDB(0x83, [13] = sizeof list), list, sizeof list);
 }
 
 struct rig_command *rig_start(struct disk_nexus *nexus, uint16_t lun, struct cdb cdb)
@@ -309,7 +345,7 @@ int rig_setup(void **state)
 	memset(&own, 0, sizeof own);
 	list_init(&own.commands);
 	rig.reactor = reactor_create(true, 0);
-	rig.target = disk_target_create(rig.reactor);
+	rig.target = create_target(rig.reactor);
 	rig.lun = rig_add_lun(1);
 	rig.a = rig_login(rig.target, "iqn.2026-01.test:a", 1, NULL);
 	rig.b = rig_login(rig.target, "iqn.2026-01.test:b", 1, NULL);

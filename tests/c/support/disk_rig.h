@@ -39,6 +39,7 @@ extern struct rig {
 	struct rig_lun *lun;
 	struct disk_nexus *a, *b;
 	struct rig_command *last; /* the one most recently started */
+	uint32_t queues;          /* of each target; they share its reactor */
 } rig;
 
 int rig_setup(void **state);
@@ -46,12 +47,21 @@ int rig_teardown(void **state);
 #define RIG_TEST(name) static void name(void **state __attribute__((unused)))
 #define rig_test(name) cmocka_unit_test_setup_teardown(name, rig_setup, rig_teardown)
 
+/* Runs the tests on targets with one queue, and again with several. */
+#define rig_run_tests(tests)                                                                                 \
+	(rig.queues = 1, cmocka_run_group_tests(tests, NULL, NULL) ||                                        \
+				 (rig.queues = 3, cmocka_run_group_tests(tests, NULL, NULL)))
+/* Gives each queue in turn, the first one last. */
+struct disk_queue *rig_next_queue(struct disk_target *target);
+
 /* RIG_BLOCKS blocks of 512 bytes. The designator is 0x30, six zeroes and the ID. */
 struct iserd_lun_args rig_lun_args(uint16_t id);
 /* With no store, a simulated one. NULL if the disk refuses. */
 struct rig_lun *rig_open(struct disk_target *target, struct iserd_lun_args args, struct store *store,
 			 const void *saved, size_t saved_size);
 struct rig_lun *rig_add_lun(uint16_t id);
+/* Returns an errno value, or 0 once the change has taken effect. */
+int rig_configure(const struct rig_lun *lun, const struct iserd_lun_settings *settings);
 void rig_close(struct rig_lun *lun);
 void rig_stall(const struct rig_lun *lun, bool stalled);
 /* A second target, on a reactor of its own, which rig_settle runs too. */
@@ -86,6 +96,17 @@ struct cdb cdb_write(uint64_t lba, uint32_t blocks, uint8_t byte);
 struct cdb cdb_read(uint64_t lba, uint32_t blocks);
 /* PERSISTENT RESERVE OUT. */
 struct cdb cdb_reserve(uint8_t action, uint8_t type, uint64_t key, uint64_t action_key, uint8_t flags);
+
+struct place {
+	uint8_t lun;
+	uint64_t lba;
+	uint32_t block_size;
+};
+
+#define AT(lun, lba) ((struct place){lun, lba, 512})
+
+/* EXTENDED COPY, with the list identifier 9. */
+struct cdb cdb_copy(struct place from, struct place to, uint16_t blocks);
 
 struct rig_command *rig_start(struct disk_nexus *nexus, uint16_t lun, struct cdb cdb);
 void rig_execute(struct rig_command *command);

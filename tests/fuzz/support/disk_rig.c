@@ -10,7 +10,8 @@
 
 void disk_rig_start(struct disk_rig *rig)
 {
-	rig->target = rig_call(.op = ISERD_OP_DISK_TARGET_CREATE);
+	struct iserd_disk_target_args target = {.id = DISK_RIG_ID};
+	rig->target = rig_call(.op = ISERD_OP_DISK_TARGET_CREATE, WITH_ARGS(target));
 	for (size_t id = 0; id < ARRAY_SIZE(rig->luns); id++) {
 		struct iserd_lun_args lun = {
 			.settings = {.size = LUN_SIZE, .write_cache = true},

@@ -37,6 +37,8 @@ static inline unsigned disk_step_count(const struct disk_step *step)
 	return 1 + (get_be24(step->length) > 4096 ? step->repeats % 4U : step->repeats);
 }
 
+#define DISK_RIG_ID 1
+
 struct disk_rig {
 	uint64_t target, luns[2];
 };

@@ -149,6 +149,8 @@ static void on_io_done(struct task *message)
 {
 	struct remote_io *io = container_of(message, struct remote_io, message);
 	struct copy *copy = container_of(io, struct copy, io);
+	struct disk_queue *queue = copy->task->queue;
+	queue_lock(queue);
 	if (copy->task->abort_state)
 		end_copy(copy);
 	else if (io->refusal)
@@ -157,6 +159,7 @@ static void on_io_done(struct task *message)
 		abort_copy(copy, SENSE_COPY_FAILED, &io->task);
 	else
 		advance(copy);
+	queue_unlock(queue);
 }
 
 static bool check_devices(struct disk_task *task, uint32_t length)

@@ -136,7 +136,9 @@ static size_t list_pages(const struct disk_task *task, uint8_t *page)
 
 void disk_lun_order_inquiries(struct disk_lun *lun, bool orders)
 {
+	queue_lock_all(lun_home(lun));
 	lun->orders_inquiries = orders;
+	queue_unlock(lun_home(lun));
 }
 
 bool inquiry_decode(struct disk_task *task)

@@ -120,7 +120,7 @@ static bool verify_chunk(struct disk_task *task)
 	if (!matches || !advance(task))
 		return TASK_FINISHED;
 	/* The range may be the whole disk, so other commands get their turn with the buffer. */
-	pool_release(&task->lun->scratch, &task->scratch);
+	pool_release(&task->part->scratch, &task->scratch);
 	return disk_task_claim_scratch(task, range_bytes(task) - task->progress, read_chunk);
 }
 

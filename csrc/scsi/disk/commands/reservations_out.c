@@ -240,17 +240,19 @@ static bool prepare(struct reservation_change *change)
 	return true;
 }
 
-static void end(struct reservation_change *change)
+static void free_change(struct reservation_change *change)
 {
-	struct disk_task *task = change->task;
 	free(change->next);
 	free(change);
-	disk_task_finish(task);
 }
 
 static void on_preempted_tasks_ended(struct disk_barrier *barrier)
 {
-	end(container_of(barrier, struct reservation_change, barrier));
+	struct reservation_change *change = container_of(barrier, struct reservation_change, barrier);
+	struct disk_task *task = change->task;
+	free_change(change);
+	queue_lock(task->queue);
+	disk_task_finish(task);
 }
 
 static void notify(const struct reservation_change *change, struct disk_nexus *nexus, struct disk_lun *lun)
@@ -267,35 +269,40 @@ static void notify(const struct reservation_change *change, struct disk_nexus *n
 		nexus_preempt_tasks(nexus, lun);
 }
 
-static void commit(struct reservation_change *change)
+/* On any queue, under all the mutexes. Returns as a step does. */
+static bool commit(struct reservation_change *change)
 {
 	struct disk_lun *lun = change->task->lun;
+	INVARIANT(target_is_locked(lun->target));
 	struct disk_reservations *old = lun->reservations;
 	lun->reservations = change->next;
 	change->next = old;
 	list_for_each(nexus, &lun->target->nexuses, struct disk_nexus, node)
 		notify(change, nexus, lun);
 	if (change->action != PREEMPT_AND_ABORT) {
-		end(change);
-		return;
+		free_change(change);
+		return TASK_FINISHED;
 	}
 	/* Clusters fence a node with this: once it is answered, no write of that node may land. */
 	change->barrier.confirmed = on_preempted_tasks_ended;
 	barrier_await_lun(&change->barrier, change->task);
+	return TASK_PENDING;
 }
 
-void disk_lun_saved(struct disk_lun *lun, bool succeeded)
+void lun_end_saving(struct disk_lun *lun, bool succeeded)
 {
 	struct reservation_change *change = lun->saving;
 	if (!change)
 		return;
+	struct disk_task *task = change->task;
 	lun->saving = NULL;
-	if (succeeded) {
-		commit(change);
-	} else {
-		refuse(change->task, SENSE_INTERNAL_FAILURE);
-		end(change);
+	lun->to_save = NULL;
+	if (!succeeded) {
+		refuse(task, SENSE_INTERNAL_FAILURE);
+		free_change(change);
 	}
+	if (!succeeded || commit(change) == TASK_FINISHED)
+		disk_task_post_finish(task);
 }
 
 bool reservations_out_run(struct disk_task *task)
@@ -313,13 +320,14 @@ bool reservations_out_run(struct disk_task *task)
 	memcpy(next, lun->reservations, size);
 	*change = (struct reservation_change){.task = task, .action = task->cdb[1] & 7, .next = next};
 	if (!prepare(change)) {
-		end(change);
-	} else if (lun->args.saves_reservations && memcmp(next, lun->reservations, size) != 0) {
-		INVARIANT(!lun->saving);
-		lun->saving = change;
-		lun->owner->save(lun->owner, next);
-	} else {
-		commit(change);
+		free_change(change);
+		return TASK_FINISHED;
 	}
+	if (!lun->args.saves_reservations || memcmp(next, lun->reservations, size) == 0)
+		return commit(change);
+	INVARIANT(!lun->saving);
+	lun->saving = change;
+	lun->to_save = next;
+	lun_wake(lun->parts);
 	return TASK_PENDING;
 }

@@ -39,11 +39,12 @@
 #define VERIFY verify_decode, verify_run, HAS_RANGE | READS, OUT(0, 0)
 #define WRITE_SAME write_same_decode, write_same_run, HAS_RANGE | MODIFIES, OUT(0, 0)
 #define SYNCHRONIZE NULL, synchronize_run, HAS_RANGE | CONTROLS, SCSI_NO_DATA, ISERD_IO_FLUSH
+#define MODE_SELECT NULL, mode_select_run, CONTROLS | ORDERED | COPIES_LIST | CHANGES_LUN
 /* GOOD tells the initiator that the blocks need not have reached the cache. */
 #define PRE_FETCH NULL, do_nothing, HAS_RANGE | READS, NO_DATA
 #define RESERVATIONS_IN(action) NULL, reservations_in_run, 0, IN(7, 2), ACTION(0x5e, action, [7] = B2)
 #define RESERVATIONS_OUT(action, type)                                                                       \
-	NULL, reservations_out_run, ONE_AT_A_TIME | COPIES_LIST, OUT(5, 4),                                  \
+	NULL, reservations_out_run, ONE_AT_A_TIME | COPIES_LIST | CHANGES_LUN, OUT(5, 4),                    \
 		ACTION(0x5f, action, type, [5] = B4)
 
 static bool report_opcodes_run(struct disk_task *task);
@@ -62,9 +63,9 @@ static const struct disk_command commands[] = {
 	{READ, RANGE_6(0x08)},
 	{WRITE, RANGE_6(0x0a)},
 	{inquiry_decode, inquiry_run, ANY_LUN, IN(3, 2), .usage = {SCSI_INQUIRY, 0x01, 0xff, B2}},
-	{NULL, mode_select_run, CONTROLS | ORDERED | COPIES_LIST, OUT(4, 1), .usage = {0x15, 0x11, 0, 0, 0xff}},
-	{NULL, reserve_run, 0, NO_DATA, .usage = {0x16}},
-	{NULL, release_run, PASSES_RESERVE, NO_DATA, .usage = {0x17}},
+	{MODE_SELECT, OUT(4, 1), .usage = {0x15, 0x11, 0, 0, 0xff}},
+	{NULL, reserve_run, CHANGES_LUN, NO_DATA, .usage = {0x16}},
+	{NULL, release_run, PASSES_RESERVE | CHANGES_LUN, NO_DATA, .usage = {0x17}},
 	{NULL, mode_sense_run, READS, IN(4, 1), .usage = {0x1a, 0x08, B3}},
 	{NULL, start_stop_run, USES_STORE, NO_DATA, .usage = {0x1b, 0x01, 0, 0, 0xf7}},
 	/* PREVENT ALLOW MEDIUM REMOVAL, which has no effect as the medium is not removable. */
@@ -79,9 +80,9 @@ static const struct disk_command commands[] = {
 	{NULL, read_defects_run, READS, IN(7, 2), .usage = {0x37, 0, 0x1f, [7] = B2}},
 	{WRITE_SAME, RANGE_10(0x41, 0x08)},
 	{unmap_decode, unmap_run, MODIFIES | NEEDS_THIN, OUT(7, 2), .usage = {SCSI_UNMAP, [7] = B2}},
-	{NULL, mode_select_run, CONTROLS | ORDERED | COPIES_LIST, OUT(7, 2), .usage = {0x55, 0x11, [7] = B2}},
-	{NULL, reserve_run, 0, NO_DATA, .usage = {0x56}},
-	{NULL, release_run, PASSES_RESERVE, NO_DATA, .usage = {0x57}},
+	{MODE_SELECT, OUT(7, 2), .usage = {0x55, 0x11, [7] = B2}},
+	{NULL, reserve_run, CHANGES_LUN, NO_DATA, .usage = {0x56}},
+	{NULL, release_run, PASSES_RESERVE | CHANGES_LUN, NO_DATA, .usage = {0x57}},
 	{NULL, mode_sense_run, READS, IN(7, 2), .usage = {0x5a, 0x18, B2, [7] = B2}},
 	{RESERVATIONS_IN(0)},
 	{RESERVATIONS_IN(1)},
@@ -95,7 +96,7 @@ static const struct disk_command commands[] = {
 	{RESERVATIONS_OUT(5, 0xff)},
 	{RESERVATIONS_OUT(6, 0)},
 	{RESERVATIONS_OUT(7, 0)},
-	{NULL, copy_run, CONTROLS | COPIES_LIST, OUT(10, 4), ACTION(0x83, 0x00, [10] = B4)},
+	{NULL, copy_run, CONTROLS | COPIES_LIST | CHANGES_LUN, OUT(10, 4), ACTION(0x83, 0x00, [10] = B4)},
 	{NULL, copy_status_run, CONTROLS, IN(10, 4), ACTION(0x84, 0x00, 0xff, [10] = B4)},
 	{NULL, copy_parameters_run, READS, IN(10, 4), ACTION(0x84, 0x03, [10] = B4)},
 	{READ, RANGE_16(SCSI_READ_16, DPO_FUA)},
