@@ -1,6 +1,6 @@
 //! Keeps calls that can block off the daemon's Tokio thread, which serves every login and command.
 //!
-//! A function that waits for a disk, a file system or the kernel's NBD driver calls
+//! A function that waits for a disk, a file system or a block driver calls
 //! [`assert_allowed`], and async code reaches it through [`run`]. Calls on a LUN's store go through
 //! [`run_apart`] instead, since any number of stores may hang.
 

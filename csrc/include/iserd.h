@@ -8,3 +8,4 @@
 #include "iserd/sim.h"
 #include "iserd/srp.h"
 #include "iserd/target.h"
+#include "iserd/ublk.h"

@@ -28,6 +28,7 @@ struct loop {
 	struct list lingering;
 	uint64_t linger_until;
 	struct list pollers;
+	struct list at_destruction;
 	struct epoll_event events[EVENTS_PER_TURN];
 	int event_count;
 	bool has_watched; /* anything but the doorbell */
@@ -95,6 +96,7 @@ struct reactor *reactor_create(bool virtual_clock, uint64_t poll_time)
 	list_init(&loop->yielded);
 	list_init(&loop->lingering);
 	list_init(&loop->pollers);
+	list_init(&loop->at_destruction);
 	list_init(&loop->posted);
 	pthread_mutex_init(&loop->posted_lock, NULL);
 	loop->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
@@ -112,6 +114,8 @@ struct reactor *reactor_create(bool virtual_clock, uint64_t poll_time)
 void reactor_destroy(struct reactor *reactor)
 {
 	struct loop *loop = loop_of(reactor);
+	for (struct task *task; (task = list_pop(&loop->at_destruction, struct task, node));)
+		task->run(task);
 	if (reactor->workers)
 		workers_destroy(reactor->workers);
 	if (loop->doorbell.fd >= 0)
@@ -200,6 +204,11 @@ void task_linger(struct reactor *reactor, struct task *task)
 			loop->linger_until = reactor->now + min64(loop->polling.window, LONGEST_LINGER);
 		list_append(&loop->lingering, &task->node);
 	}
+}
+
+void task_at_destruction(struct reactor *reactor, struct task *task)
+{
+	list_append(&loop_of(reactor)->at_destruction, &task->node);
 }
 
 void poller_start(struct reactor *reactor, struct poller *poller)

@@ -102,6 +102,9 @@ void task_yield(struct reactor *reactor, struct task *task);
 /* Runs `task` within 50 microseconds if the reactor is polling anyway, and otherwise later in this turn. */
 void task_linger(struct reactor *reactor, struct task *task);
 
+/* Runs `task` in reactor_destroy, after the reactor's thread has ended. */
+void task_at_destruction(struct reactor *reactor, struct task *task);
+
 static inline void task_cancel(struct task *task)
 {
 	list_remove(&task->node);

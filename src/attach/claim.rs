@@ -16,7 +16,9 @@ use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::node::Node;
+use super::{THIS_PROGRAM, ublk};
 use crate::blocking;
+use crate::config::Frontend;
 use crate::sysfs::{self, entries};
 use crate::text::escape;
 
@@ -28,14 +30,19 @@ pub const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 pub const PROBE_PAUSE: Duration = Duration::from_millis(200);
 /// Without CAP_SYS_PTRACE the daemon cannot see what other processes have open.
 pub const UNSEEN_OPENER: &str = "is open in another process";
+const HELD_IO: &str = "has I/O that is being held; try again once that has ended";
 
 /// The child process. It prints one line, which is empty on success, and keeps the device open until
-/// its input ends.
-pub fn hold(device: &Path) -> io::Result<()> {
-    let mut options = File::options();
-    let held = options.read(true).custom_flags(libc::O_EXCL).open(device);
+/// its input ends. `is_readable` says that a read would be answered.
+pub fn hold(device: &Path, is_readable: bool) -> io::Result<()> {
+    let open = || (File::options().read(true).custom_flags(libc::O_EXCL)).open(device);
+    let held = match Node::at(device).map(|node| node.frontend) {
+        Some(Frontend::Ublk) => ublk::open_alone(open, is_readable),
+        _ => open().map(Some),
+    };
     let problem = match &held {
-        Ok(_) => String::new(),
+        Ok(Some(_)) => String::new(),
+        Ok(None) => UNSEEN_OPENER.into(),
         Err(cause) if cause.kind() == ErrorKind::ResourceBusy => {
             "is mounted in another namespace, or held by the kernel as for swap".into()
         }
@@ -96,19 +103,26 @@ pub struct Claim {
 
 impl Claim {
     /// The error says who uses the device.
-    pub async fn take(node: Node) -> Result<Self, String> {
-        let claim = Self::try_take(node).await;
+    pub async fn take(node: Node, is_readable: bool) -> Result<Self, String> {
+        let claim = Self::try_take(node, is_readable).await;
         claim.map_err(|usage| format!("{node} {}", escape(&usage)))
     }
 
-    async fn try_take(node: Node) -> Result<Self, String> {
+    async fn try_take(node: Node, is_readable: bool) -> Result<Self, String> {
         let lasting = blocking::run(move || mount_point(node).or_else(|| upper_device(node)));
         if let Some(usage) = lasting.await {
             return Err(usage);
         }
-        let (claim, problem) = timeout(OPEN_TIMEOUT, Self::open(node))
+        // The removal of a ublk device would wait for those.
+        if node.frontend == Frontend::Ublk
+            && !is_readable
+            && blocking::run(move || node.has_requests()).await
+        {
+            return Err(HELD_IO.into());
+        }
+        let (claim, problem) = timeout(OPEN_TIMEOUT, Self::open(node, is_readable))
             .await
-            .map_err(|_| "has I/O that is being held; try again once that has ended")?
+            .map_err(|_| HELD_IO)?
             .map_err(|cause| format!("cannot be checked for users: {cause}"))?;
         let (holder, deadline) = (claim.child.id(), Instant::now() + PROBE_TIMEOUT);
         loop {
@@ -121,10 +135,10 @@ impl Claim {
         }
     }
 
-    async fn open(node: Node) -> io::Result<(Self, String)> {
-        // This path is still the running program after an upgrade has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
+    async fn open(node: Node, is_readable: bool) -> io::Result<(Self, String)> {
+        let mut command = Command::new(THIS_PROGRAM);
         command.args([COMMAND, &node.to_string()]);
+        command.args(is_readable.then_some("--readable"));
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         // A spawn waits for the exec, which may read the program from a disk.
         let mut child = blocking::run(move || command.spawn()).await?;

@@ -1,31 +1,26 @@
-//! The socket between the kernel and a volume.
+//! The time for which a volume serves a device.
 
-use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::pin::Pin;
 
-use super::node::REQUEST_SIZE;
-use crate::engine::{self, Reply, Volume};
+use futures_util::TryFutureExt;
 
-/// Dropping this does not close the connection. Only the kernel or the volume closes it.
-pub struct KernelConnection(
-    Pin<Box<dyn Future<Output = Result<Reply, engine::Error>> + Send + Sync>>,
-);
+use crate::engine;
 
-impl KernelConnection {
-    /// Starts to serve one end of a socket pair, and returns the other end for the kernel.
-    pub fn serve(volume: &Volume) -> io::Result<(Self, OwnedFd)> {
-        let (ours, kernels) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        // The default holds less than one large write. The kernel caps this at wmem_max.
-        rustix::net::sockopt::set_socket_send_buffer_size(&kernels, 4 * REQUEST_SIZE as usize)?;
-        let served = volume.serve_nbd(ours.into(), &Default::default());
-        Ok((Self(Box::pin(served)), kernels.into()))
+/// Dropping this does not end it. Only the kernel or the volume does.
+pub struct Connection(Pin<Box<dyn Future<Output = Result<(), engine::Error>> + Send + Sync>>);
+
+impl Connection {
+    pub fn until<T>(
+        end: impl Future<Output = Result<T, engine::Error>> + Send + Sync + 'static,
+    ) -> Self
+    where
+        T: 'static,
+    {
+        Self(Box::pin(end.map_ok(drop)))
     }
 
     /// Must not be awaited again once it has returned.
     pub async fn ended(&mut self) -> Result<(), engine::Error> {
-        self.0.as_mut().await.map(drop)
+        self.0.as_mut().await
     }
 }

@@ -1,6 +1,6 @@
-//! The label that says which daemon, export and disk a device belongs to. The kernel keeps it as the
+//! The label that says which daemon, export and disk a device belongs to. The kernel keeps it as an NBD
 //! device's backend identifier. So it comes and goes with the device in one step, survives any daemon,
-//! and never survives a reboot.
+//! and never survives a reboot. `ublk/label_file.rs` does the same for a ublk device.
 
 use serde::{Deserialize, Serialize};
 

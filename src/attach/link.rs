@@ -14,7 +14,7 @@ use super::node::Node;
 use crate::blocking;
 use crate::state::percent_encode;
 
-const FOLDER: &str = "/dev/iserd";
+pub const FOLDER: &str = "/dev/iserd";
 const NAME_MAX: usize = 255;
 const DIGEST_BYTES: usize = 8;
 

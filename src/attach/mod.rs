@@ -1,16 +1,16 @@
-//! Exports as block devices of this host, through the kernel's NBD driver.
+//! Exports as block devices of this host, through the kernel's NBD or ublk driver.
 //!
 //! A device outlives the daemon. The next one finds it by its label, and connects it again.
 
 pub mod claim;
 mod connection;
-mod failing_volume;
 mod label;
 mod link;
-mod netlink;
+mod nbd;
 mod node;
 mod record;
 mod supervisor;
+pub mod ublk;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{RwLock, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::warn;
 
@@ -28,7 +28,7 @@ pub use self::link::path as link_path;
 use self::node::Node;
 pub use self::supervisor::DeviceState;
 use self::supervisor::{DetachRequest, DeviceSupervisor};
-use crate::config::Config;
+use crate::config::{Config, ExportOptions, Frontend};
 use crate::engine::Engine;
 use crate::state::StateDir;
 use crate::text::{escape_path, near_miss, quote};
@@ -42,6 +42,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(5);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The longest `hold` once the host is powering off. Each path is tried at least once in that time.
 const POWER_OFF_HOLD: Duration = Duration::from_secs(10);
+
+/// This path is still the running program after an upgrade has replaced its file.
+const THIS_PROGRAM: &str = "/proc/self/exe";
 
 /// Both channels close when the supervisor's task ends.
 #[derive(Clone)]
@@ -95,6 +98,8 @@ struct AttachContext {
     state_dir: StateDir,
     /// When the host began to power off.
     powering_off: watch::Sender<Option<Instant>>,
+    /// Read-locked while the kernel starts a ublk device. It never recovers one whose daemon ends then.
+    starting: RwLock<()>,
 }
 
 impl AttachContext {
@@ -119,7 +124,10 @@ pub fn disconnect(device: &Path) -> io::Result<()> {
     let (node, label) = found.ok_or_else(|| {
         io::Error::other(format!("iserd has not attached {}", escape_path(device)))
     })?;
-    node.remove(&label)?;
+    match node.frontend {
+        Frontend::Nbd => nbd::remove(node, &label)?,
+        Frontend::Ublk => ublk::remove_at_any_cost(node)?,
+    }
     link::remove(&label.export, node);
     Ok(())
 }
@@ -160,6 +168,7 @@ impl Service {
             engine,
             state_dir,
             powering_off: watch::Sender::default(),
+            starting: RwLock::default(),
         };
         Self {
             context: Arc::new(context),
@@ -170,7 +179,11 @@ impl Service {
     /// Connects the devices that earlier daemons left, each once its export is up.
     pub async fn adopt_devices(&self) {
         let owner = self.context.owner.clone();
-        for (name, attached) in blocking::run(move || devices_of(&owner)).await {
+        let found = blocking::run(move || {
+            ublk::remove_unstarted(&owner);
+            devices_of(&owner)
+        });
+        for (name, attached) in found.await {
             self.supervise(&name, Some(attached));
         }
     }
@@ -260,9 +273,23 @@ impl Service {
                 None => self.unknown(name),
             });
         };
-        let detached = async { self.request_detach(name, claim(&state).await?).await };
+        let detached = async {
+            self.request_detach(name, self.claim(name, &state).await?)
+                .await
+        };
         let detached = detached.await;
         detached.map_err(|cause| format!("cannot detach {name}: {cause}"))
+    }
+
+    async fn claim(&self, name: &str, state: &DeviceState) -> Result<Option<Claim>, String> {
+        let node = state.node;
+        let found = blocking::run(move || node.filter(|node| node.label().is_ok()));
+        let Some(node) = found.await else {
+            return Ok(None);
+        };
+        let is_up = |it: initiator::Export| it.view.borrow().state() == initiator::ExportState::Up;
+        let is_readable = state.connected && self.export_of(name).is_some_and(is_up);
+        Claim::take(node, is_readable).await.map(Some)
     }
 
     async fn request_detach(&self, name: &str, claim: Option<Claim>) -> Result<(), String> {
@@ -297,10 +324,13 @@ impl Service {
                 None => "remove it or give it another LUN",
                 Some(new) if old.attach && !new.attach => "detach it",
                 Some(new) if old.options.read_only != new.options.read_only => "change `read_only`",
+                Some(new) if changes_frontend(&state, &old.options, &new.options) => {
+                    "change `frontend`"
+                }
                 Some(_) => continue,
             };
             let refusal = format!("export {name} is in use, and this config would {change}");
-            let claim = claim(&state).await;
+            let claim = self.claim(&name, &state).await;
             let claim = claim.map_err(|usage| format!("{refusal}: {usage}"))?;
             ending.push((name, claim, refusal));
         }
@@ -356,11 +386,13 @@ impl Service {
 
     /// Limits how long unanswered requests wait for the next daemon. Call it after the exports have closed.
     pub async fn requeue_requests(&self) {
+        drop(timeout(EXIT_TIMEOUT, self.context.starting.write()).await);
         let owner = self.context.owner.clone();
         let requeued = blocking::run(move || {
             for node in Node::all() {
-                if let Some(label) = node.label().ok().filter(|label| label.owner == owner)
-                    && let Err(cause) = node.requeue_requests(&label)
+                if node.frontend == Frontend::Nbd
+                    && let Some(label) = node.label().ok().filter(|label| label.owner == owner)
+                    && let Err(cause) = nbd::requeue_requests(node, &label)
                 {
                     warn!("unanswered requests on {node} will wait for the next daemon: {cause}");
                 }
@@ -370,10 +402,7 @@ impl Service {
     }
 }
 
-async fn claim(state: &DeviceState) -> Result<Option<Claim>, String> {
-    let node = state.node;
-    match blocking::run(move || node.filter(|node| node.label().is_ok())).await {
-        Some(node) => Claim::take(node).await.map(Some),
-        None => Ok(None),
-    }
+/// A device that an earlier daemon left may have another driver than the config names, and keeps it.
+fn changes_frontend(device: &DeviceState, old: &ExportOptions, new: &ExportOptions) -> bool {
+    old.frontend != new.frontend && (device.node).is_some_and(|node| node.frontend != new.frontend)
 }

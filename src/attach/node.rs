@@ -1,53 +1,59 @@
-//! One /dev/nbdN: making it, changing it and removing it. Every call blocks.
-//! A device has one connection and no request timeout. The kernel resends a request only when the
-//! request's timer fires, even if its socket died long before. With a request timeout, or with several
-//! connections, that timer would have to be longer than `hold`, so each restart of the daemon would pause
-//! I/O for longer than `hold`. With neither, the timer fails nothing and can be short: it resends the
-//! request if the socket has been replaced, and otherwise lets it wait.
+//! One /dev/nbdN or /dev/ublkbN, and what sysfs shows of it. Every call that reads blocks.
 
 use std::fmt;
 use std::fs;
-use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-use tracing::warn;
 
 use super::label::{Label, LabelError};
-use super::netlink::{self, NbdCommand, Setting};
+use super::ublk;
+use crate::config::Frontend;
 use crate::sysfs::{self, DISKS};
 
-/// How often the kernel looks at an unanswered request. It logs a line each time.
-pub const RESEND_INTERVAL: Duration = Duration::from_secs(5);
-
-/// The kernel's largest request. Every transport can carry it in one SCSI command.
-pub const REQUEST_SIZE: u32 = 512 << 10;
-
 const SECTOR: u64 = 512;
-/// Another program may take the same free device number at the same moment.
-const CONNECT_ATTEMPTS: usize = 8;
-/// No driver, or no privilege: another number would fail too.
-const FINAL_ERRORS: [ErrorKind; 2] = [ErrorKind::NotFound, ErrorKind::PermissionDenied];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Node(u32);
+pub struct Node {
+    pub frontend: Frontend,
+    pub index: u32,
+}
+
+fn prefix(frontend: Frontend) -> &'static str {
+    match frontend {
+        Frontend::Nbd => "nbd",
+        Frontend::Ublk => "ublkb",
+    }
+}
+
+/// The kernel's block size is at most a page. The volume serves partial I/O to larger blocks.
+pub fn kernel_block_size(label: &Label) -> u32 {
+    let page = u32::try_from(rustix::param::page_size()).unwrap_or(u32::MAX);
+    label.block_size.min(page)
+}
 
 impl fmt::Display for Node {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "/dev/nbd{}", self.0)
+        write!(formatter, "/dev/{}", self.name())
     }
 }
 
 impl Node {
     pub fn at(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_str()?;
-        name.strip_prefix("nbd")?.parse().ok().map(Self)
+        [Frontend::Nbd, Frontend::Ublk]
+            .into_iter()
+            .find_map(|frontend| {
+                let index = name.strip_prefix(prefix(frontend))?.parse().ok()?;
+                Some(Self { frontend, index })
+            })
     }
 
     pub fn all() -> impl Iterator<Item = Self> {
         (sysfs::entries(DISKS).into_iter()).filter_map(|disk| Self::at(&disk))
+    }
+
+    pub fn name(self) -> String {
+        format!("{}{}", prefix(self.frontend), self.index)
     }
 
     /// Whether `path` names this device or one of its partitions.
@@ -61,15 +67,25 @@ impl Node {
     }
 
     pub fn sysfs(self) -> PathBuf {
-        format!("{DISKS}/nbd{}", self.0).into()
+        Path::new(DISKS).join(self.name())
     }
 
     fn read(self, attribute: &str) -> Option<String> {
         sysfs::read(&self.sysfs(), attribute)
     }
 
+    /// A device works without any such setting, so the error is only a warning.
+    pub fn tune(self, attribute: &str, value: impl fmt::Display) -> Result<(), String> {
+        let path = self.sysfs().join(attribute);
+        let written = fs::write(&path, value.to_string());
+        written.map_err(|cause| format!("cannot set {} to {value}: {cause}", path.display()))
+    }
+
     pub fn label(self) -> Result<Label, LabelError> {
-        Label::parse(&self.read("backend").unwrap_or_default())
+        match self.frontend {
+            Frontend::Nbd => Label::parse(&self.read("backend").unwrap_or_default()),
+            Frontend::Ublk => ublk::label(self),
+        }
     }
 
     pub fn has(self, label: &Label) -> bool {
@@ -85,95 +101,15 @@ impl Node {
         self.read("ro").as_deref() == Some("1")
     }
 
-    /// Creates a new device, and never takes one that the module made when it loaded. Scripts rely on
-    /// those, and a new device's settings vanish with it. `socket` must be served already.
-    pub fn create(
-        label: &Label,
-        size: u64,
-        flags: u16,
-        dead_timeout: Duration,
-        socket: OwnedFd,
-    ) -> io::Result<Self> {
-        // The kernel's block size is at most a page. The volume serves partial I/O to larger blocks.
-        let page = u32::try_from(rustix::param::page_size()).unwrap_or(u32::MAX);
-        let settings = [
-            Setting::Size(size),
-            Setting::BlockSize(label.block_size.min(page)),
-            Setting::Flags(flags),
-            Setting::NoRequestTimeout,
-            Setting::DeadTimeout(dead_timeout),
-            Setting::DisconnectOnClose(false),
-            Setting::Backend(label.text()),
-            Setting::Socket(socket),
-        ];
-        let mut refusal = io::Error::from(ErrorKind::ResourceBusy);
-        let free = (0..).map(Self).filter(|node| !node.sysfs().exists());
-        for node in free.take(CONNECT_ATTEMPTS) {
-            match netlink::send(NbdCommand::Connect, node.0, &settings) {
-                Ok(()) => return node.finish(label).map(|()| node),
-                Err(cause) if FINAL_ERRORS.contains(&cause.kind()) => return Err(cause),
-                Err(cause) => refusal = cause,
-            }
-        }
-        Err(refusal)
-    }
-
-    fn finish(self, label: &Label) -> io::Result<()> {
-        if !self.has(label) {
-            netlink::send(NbdCommand::Disconnect, self.0, &[])?;
-            return Err(io::Error::other(
-                "the kernel shows no backend identifier in /sys; attaching needs Linux 5.14 or later",
-            ));
-        }
-        let request_kib = u128::from(REQUEST_SIZE / 1024);
-        for (attribute, value) in [
-            ("queue/io_timeout", RESEND_INTERVAL.as_millis()),
-            ("queue/max_sectors_kb", request_kib),
-        ] {
-            let path = self.sysfs().join(attribute);
-            if let Err(cause) = fs::write(&path, value.to_string()) {
-                warn!("cannot set {} to {value}: {cause}", path.display());
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns whether the device is still there. Its number may belong to another device by now.
-    fn send(self, command: NbdCommand, label: &Label, extra: Option<Setting>) -> io::Result<bool> {
-        if !self.has(label) {
-            return Ok(false);
-        }
-        let settings = Vec::from_iter(extra.into_iter().chain([Setting::Backend(label.text())]));
-        match netlink::send(command, self.0, &settings) {
-            // It has been disconnected, and lingers while somebody has it open.
-            Err(cause) if cause.kind() == ErrorKind::InvalidInput => Ok(false),
-            sent => sent.map(|()| true),
-        }
-    }
-
-    /// Changes one setting, and returns whether the device is still there.
-    ///
-    /// A new size waits for every request in flight, and meanwhile the kernel takes no new socket.
-    pub fn set(self, label: &Label, setting: Setting) -> io::Result<bool> {
-        self.send(NbdCommand::Reconfigure, label, Some(setting))
+    pub fn has_requests(self) -> bool {
+        let counts = self.read("inflight").unwrap_or_default();
+        counts.split_whitespace().any(|count| count != "0")
     }
 
     /// Sends udev another `add` event. LVM's rules activate volumes only on that event.
     pub fn announce(self) -> io::Result<()> {
         crate::blocking::assert_allowed();
         fs::write(self.sysfs().join("uevent"), "add")
-    }
-
-    /// Makes the kernel requeue the requests that a closed connection left unanswered. They then wait
-    /// for a daemon as long as new requests do, instead of for ever.
-    pub fn requeue_requests(self, label: &Label) -> io::Result<()> {
-        let (closed, _) = UnixStream::pair()?;
-        self.set(label, Setting::Socket(closed.into())).map(drop)
-    }
-
-    /// Whoever has the device open gets errors from now on.
-    pub fn remove(self, label: &Label) -> io::Result<()> {
-        self.send(NbdCommand::Disconnect, label, None).map(drop)
     }
 }
 
@@ -183,13 +119,12 @@ mod tests {
 
     #[test]
     fn a_node_covers_its_partitions_and_no_other_disk() {
-        for (path, covered) in [
-            ("/dev/nbd1", true),
-            ("/dev/nbd1p12", true),
-            ("/dev/nbd16", false),
-            ("/dev/nbd1p", false),
-        ] {
-            assert_eq!(Node(1).covers(path), covered, "{path}");
+        for name in ["/dev/nbd1", "/dev/ublkb1"] {
+            let node = Node::at(name.as_ref()).unwrap();
+            for (end, covered) in [("", true), ("p12", true), ("6", false), ("p", false)] {
+                assert_eq!(node.covers(&format!("{name}{end}")), covered, "{name}{end}");
+            }
         }
+        assert_eq!(Node::at("/dev/ublkc1".as_ref()), None);
     }
 }

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::attach::{self, claim};
+use crate::attach::{self, claim, ublk};
 use crate::control::Change;
 
 const DEFAULT_CONFIG: &str = "/etc/iserd/iserd.toml";
@@ -64,7 +64,13 @@ enum Command {
     /// Remove an export's block device, unless it is in use
     Detach(control::ExportArguments),
     #[command(name = claim::COMMAND, hide = true)]
-    HoldDevice { device: PathBuf },
+    HoldDevice {
+        device: PathBuf,
+        #[arg(long)]
+        readable: bool,
+    },
+    #[command(name = ublk::COMMAND, hide = true, subcommand)]
+    UblkStep(ublk::ChildStep),
     #[command(hide = true)]
     DisconnectDevice { device: PathBuf },
     #[command(hide = true)]
@@ -95,8 +101,9 @@ pub fn main() -> ExitCode {
         }),
         Command::SelfTestStep(step) => tool::run(doctor::self_test::run_step(step)),
         Command::WriteManuals { folder } => tool::run(manuals::write(&folder)),
-        Command::HoldDevice { device } => {
-            claim::hold(&device).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        Command::UblkStep(step) => ublk::run_step(step),
+        Command::HoldDevice { device, readable } => {
+            claim::hold(&device, readable).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
     }
 }

@@ -120,6 +120,7 @@ fn export_table(table: &mut TextTable, exports: &[Export]) {
         if let Some(it) = device {
             part(table, "device", it.state, &it.link);
             errors(table, it.state, &it.health, &it.last_error);
+            it.notes.iter().for_each(|it| detail(table, it.clone()));
         }
     }
 }

@@ -95,6 +95,12 @@ pub struct Device {
     #[serde(flatten)]
     pub health: Health,
     pub last_error: Option<String>,
+    /// "nbd" or "ublk", once there is a node. An earlier release's daemon sends neither this nor notes.
+    #[serde(default)]
+    pub frontend: Option<String>,
+    /// What its driver cannot do, and where it differs from the config.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -19,6 +19,7 @@ mod srp;
 mod sys;
 mod target;
 mod types;
+pub mod ublk;
 mod volume;
 mod volume_problems;
 

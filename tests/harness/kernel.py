@@ -1,4 +1,4 @@
-"""The guest kernel's clients: open-iscsi, ib_srp, nbd-client and ext4. Each is undone after the test."""
+"""The guest kernel's clients: open-iscsi, ib_srp, nbd-client, ext4 and XFS. Each is undone after the test."""
 
 import random
 import shlex
@@ -110,18 +110,21 @@ def nbd_attach(guest, daemon, name, *options, device="/dev/nbd0"):
     return device
 
 
-def mount_new_ext4(guest, device):
-    """Makes a file system on the device and returns where it is mounted."""
+def _mount_new(guest, device, mkfs, mount):
     folder = guest.unique("/run/mount")
-    guest.run(
-        f"""test -b {device}
-        mkfs.ext4 -q -F {device}
-        mkdir {folder}
-        mount -t ext4 -o errors=remount-ro {device} {folder}""",
-        name="mkfs",
-    )
+    guest.run(f"test -b {device}; {mkfs} {device}; mkdir {folder}; {mount} {device} {folder}", name="mkfs")
     guest.cleanup.callback(guest.run, f"! mountpoint -q {folder} || umount {folder}")
     return folder
+
+
+def mount_new_ext4(guest, device):
+    """Makes a file system on the device and returns where it is mounted."""
+    return _mount_new(guest, device, "mkfs.ext4 -q -F", "mount -t ext4 -o errors=remount-ro")
+
+
+def mount_new_xfs(guest, device):
+    """The same for XFS, which needs 300 MiB."""
+    return _mount_new(guest, device, "mkfs.xfs -q -f", "mount -t xfs")
 
 
 def ext4_round_trip(guest, device, disk):

@@ -4,41 +4,10 @@ import signal
 
 import pytest
 from harness import MiB, fio, kernel, pattern, scaled, wait_until
-from harness.daemon import Daemon, export
-from harness.proxy import Proxy
-from harness.served import Served
+from harness.attached import FRONTENDS, LINK, SYSFS, Site
+from harness.daemon import export
 
-LINK = "/dev/iserd/data"
-
-
-class Site:
-    """A target on the host, and a daemon in the guest that has its LUN as the export "data"."""
-
-    def __init__(self, host, guest, fabric=None, lun=None, proxied=False, prefix=(), **keys):
-        self.guest = guest
-        self.target = Served(host, "iser+tcp", address=guest.host_address)
-        self.disk = self.target.add(**(lun or {}))
-        self.server = Daemon(host, str(self.target))
-        if fabric:
-            guest.rdma(fabric)
-        self.url = self.target.url("iser" if fabric else None)
-        if proxied:
-            self.proxy = Proxy(host, self.target, guest.host_address)
-            self.url = self.url.replace(f":{self.target.port}/", f":{self.proxy.port}/")
-        guest.run("modprobe nbd nbds_max=4")
-        guest.cleanup.callback(
-            guest.run, f"! test -L {LINK} || {{ nbd-client -d $(readlink {LINK}); rm {LINK}; }}"
-        )
-        self.daemon = Daemon(guest, export("data", self.url, **keys), prefix=prefix)
-        self.daemon.wait_log("export is attached" if keys.get("attach") else "export is up", timeout=60)
-
-    def size(self):
-        return int(self.guest.run(["blockdev", "--getsize64", LINK]).out)
-
-    def restart(self, number):
-        status = self.daemon.stop(number)
-        assert status == (0 if number == signal.SIGTERM else 128 + number), self.daemon.log
-        self.daemon.start()
+each_frontend = pytest.mark.parametrize("frontend", FRONTENDS)
 
 
 @pytest.mark.sanitized
@@ -66,13 +35,16 @@ def test_a_mount_outlasts_restarts_and_its_device_grows(host, guest, fabric, dur
     assert "I/O error" not in guest.console() and "EXT4-fs error" not in guest.console()
 
 
-def test_attach_and_detach(host, guest):
-    site = Site(host, guest, lun={"block_size": 4096})
+@each_frontend
+def test_attach_and_detach(host, guest, frontend):
+    site = Site(host, guest, lun={"block_size": 4096}, frontend=frontend)
     daemon = site.daemon
     assert [daemon.command("attach", "data").out for _ in range(2)] == [f"{LINK}\n"] * 2
     node, block, request = guest.run(f"readlink {LINK}; blockdev --getss --getmaxsect {LINK}").out.split()
-    assert (int(block), int(request) * 512, site.size()) == (4096, MiB // 2, 64 * MiB)
-    device = daemon.status()["exports"][0]["device"]
+    assert node.startswith(f"/dev/{frontend}") and (int(block), site.size()) == (4096, 64 * MiB)
+    assert int(request) * 512 == {"nbd": MiB // 2, "ublk": MiB}[frontend]
+    device = site.device()
+    assert bool(device.pop("notes")) == (frontend == "ublk") and device.pop("frontend") == frontend
     assert device.pop("healthy") and device.pop("problems") == []
     assert device == {"node": node, "link": LINK, "state": "up", "last_error": None}
 
@@ -90,8 +62,9 @@ def test_attach_and_detach(host, guest):
     assert host.run(["debugfs", "-R", "cat file", site.disk.path]).out == "kept\n"
 
 
-def test_a_device_is_taken_back_only_for_the_same_disk(host, guest):
-    site = Site(host, guest, attach=True)
+@each_frontend
+def test_a_device_is_taken_back_only_for_the_same_disk(host, guest, frontend):
+    site = Site(host, guest, attach=True, frontend=frontend)
     original, data = site.target.luns[1], guest.shared / "data"
     data.write_bytes(pattern(4096))
     assert site.daemon.stop() == 0
@@ -108,20 +81,21 @@ def test_a_device_is_taken_back_only_for_the_same_disk(host, guest):
     assert write.wait() == 0 and site.disk.read(0, 4096) == pattern(4096)
 
 
+OUTAGES = [(signal.SIGKILL, fault) for fault in ("refusing", "missing", "silent", "another disk")]
+OUTAGES += [(signal.SIGTERM, "refusing")]
+
+
 @pytest.mark.parametrize(
-    ("number", "fault"),
-    [
-        (signal.SIGKILL, "refusing"),
-        (signal.SIGKILL, "missing"),
-        *scaled(
-            [], [(signal.SIGKILL, "silent"), (signal.SIGKILL, "another disk"), (signal.SIGTERM, "refusing")]
-        ),
-    ],
+    ("frontend", "number", "fault"),
+    scaled(
+        [("nbd", *OUTAGES[0]), ("nbd", *OUTAGES[1]), ("ublk", *OUTAGES[0])],
+        [(frontend, *outage) for frontend in FRONTENDS for outage in OUTAGES],
+    ),
 )
-def test_after_a_restart_requests_fail_when_hold_ends(host, guest, number, fault):
-    keys = {"attach": True, "hold": "2s", "quarantine": "1s", "path_timeout": "60s"}
+def test_after_a_restart_requests_fail_when_hold_ends(host, guest, frontend, number, fault):
+    keys = {"attach": True, "frontend": frontend, "hold": "2s", "quarantine": "1s", "path_timeout": "60s"}
     site = Site(host, guest, proxied=True, **keys)
-    original, in_flight = site.target.luns[1], f"/sys/block/$(basename $(readlink {LINK}))/inflight"
+    original, in_flight = site.target.luns[1], f"{SYSFS}/inflight"
     guest.run(f"dd if={LINK} of=/dev/null count=1 iflag=direct")
     site.proxy.stall()
     requests = [
@@ -146,7 +120,7 @@ def test_after_a_restart_requests_fail_when_hold_ends(host, guest, number, fault
 
     assert all(request.wait() == 1 and request.lines("Input/output error") for request in requests)
     assert guest.run(["sync", LINK], check=False).lines("Input/output error")
-    device = site.daemon.status()["exports"][0]["device"]
+    device = site.device()
     assert device["state"] == "down" and device["last_error"]
 
     if fault == "another disk":
@@ -163,11 +137,13 @@ def test_after_a_restart_requests_fail_when_hold_ends(host, guest, number, fault
     assert site.disk.read(0, 5) == b"back\n"
 
 
-def test_an_opener_that_the_daemon_cannot_see_keeps_its_device(host, guest):
-    site = Site(host, guest, attach=True, prefix=["setpriv", "--bounding-set", "-sys_ptrace"])
+@each_frontend
+def test_an_opener_that_the_daemon_cannot_see_keeps_its_device(host, guest, frontend):
+    keys = {"attach": True, "frontend": frontend}
+    site = Site(host, guest, prefix=["setpriv", "--bounding-set", "-sys_ptrace"], **keys)
     site.target.add(2)
     site.server.reload(str(site.target))
-    both = export("another", site.target.url(lun=2), attach=True), export("data", site.url, attach=True)
+    both = export("another", site.target.url(lun=2), **keys), export("data", site.url, **keys)
     site.daemon.reload(*both)
     holder = guest.spawn(f"exec 3<{LINK}; echo holding >&2; exec sleep 600")
     holder.wait_log("holding")
@@ -182,13 +158,15 @@ def test_an_opener_that_the_daemon_cannot_see_keeps_its_device(host, guest):
     )
     assert not site.daemon.lines("attached again")
     site.daemon.reload()
-    assert guest.run("ls /dev/iserd; cat /sys/block/nbd*/backend || true").out == ""
+    assert guest.run("ls -A /dev/iserd; cat /sys/block/nbd*/backend || true").out == ""
 
 
-def test_a_reload_attaches_and_detaches(host, guest):
-    site = Site(host, guest, read_only=True)
-    site.daemon.reload(export("data", site.url, read_only=True, attach=True))
+@each_frontend
+def test_a_reload_attaches_and_detaches(host, guest, frontend):
+    keys = {"read_only": True, "frontend": frontend}
+    site = Site(host, guest, **keys)
+    site.daemon.reload(export("data", site.url, attach=True, **keys))
     wait_until(lambda: site.daemon.status()["healthy"], "the device")
     assert guest.run(["blockdev", "--getro", LINK]).out == "1\n"
-    site.daemon.reload(export("data", site.url, read_only=True))
+    site.daemon.reload(export("data", site.url, **keys))
     guest.run(f"test ! -L {LINK}")

@@ -153,7 +153,10 @@ def test_a_target_that_takes_only_one_session_serves_every_client(host, tgt):
     for number, handle in enumerate(handles):
         handle.pwrite(pattern(MiB, number), number * MiB)
         handle.flush()
-    assert [handles[1 - number].pread(MiB, number * MiB) for number in (0, 1)] == [pattern(MiB, 0), pattern(MiB, 1)]
+    assert [handles[1 - number].pread(MiB, number * MiB) for number in (0, 1)] == [
+        pattern(MiB, 0),
+        pattern(MiB, 1),
+    ]
     wait_until(lambda: "cannot use it" in daemon.command("status", check=False).out, "the status")
     (path,) = daemon.status()["exports"][0]["paths"]
     assert path["state"] == "active" and "queue" in path["last_error"]

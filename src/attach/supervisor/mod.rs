@@ -2,36 +2,34 @@
 //!
 //! A call into the kernel is never abandoned, so the task always knows what the kernel has.
 
+mod nbd;
+mod notes;
+mod ublk;
 mod waiting;
 
 use std::convert::Infallible;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::claim::{self, Claim};
-use super::connection::KernelConnection;
-use super::failing_volume::FailingVolume;
+use self::waiting::Failing;
+use super::claim::Claim;
+use super::connection::Connection;
 use super::label::Label;
-use super::netlink::Setting;
-use super::node::{Node, RESEND_INTERVAL};
+use super::node::Node;
+use super::ublk::Server;
 use super::{AttachContext, SupervisorHandle, link, record};
-use crate::config::Hold;
+use crate::config::{Frontend, Hold};
 use crate::descriptors::{Lease, Purpose};
 use crate::initiator::{Device, Export, ExportState, View};
 use crate::problem::Outage;
 use crate::text::format_size;
 use crate::{blocking, engine};
 
-/// How much longer than `hold` I/O waits for a daemon, so that even `hold = "0s"` outlasts a restart.
-const RESTART_ALLOWANCE: Duration = Duration::from_secs(60);
-/// The kernel has no setting for an unlimited wait.
-const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const PAUSE_BEFORE_RECONNECT: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,6 +43,8 @@ pub struct DeviceState {
     /// Why it is not connected, unless it only waits for its export.
     pub problem: Option<String>,
     pub outage: Outage,
+    /// What its driver cannot do, and where it differs from the config.
+    pub notes: Vec<String>,
 }
 
 impl DeviceState {
@@ -71,9 +71,11 @@ pub(super) struct DeviceSupervisor {
     /// The value in the device's record.
     hold: Option<Hold>,
     unserved_since: Instant,
-    failing_volume: Option<FailingVolume>,
+    failing: Option<Failing>,
+    /// The queues of a ublk device. No others can take their place while the daemon runs.
+    ublk: Option<Server>,
     /// Kept between connections, so that no NBD client takes the place of a device in use.
-    descriptor: Option<Lease>,
+    descriptors: Option<Lease>,
 }
 
 /// Why the supervisor stopped serving a connection.
@@ -89,13 +91,6 @@ enum Interruption {
 impl From<io::Error> for Interruption {
     fn from(cause: io::Error) -> Self {
         Self::Failed(cause)
-    }
-}
-
-fn dead_timeout(view: &View) -> Duration {
-    match view.config.options.hold {
-        Hold::For(hold) => hold + RESTART_ALLOWANCE,
-        Hold::Forever => FOREVER,
     }
 }
 
@@ -115,24 +110,6 @@ fn publish(name: &str, node: Node, is_new: bool) {
         && let Err(cause) = node.announce()
     {
         warn!("cannot tell udev of {node}: {cause}");
-    }
-}
-
-/// Only the kernel knows every opener, so it is told to disconnect the device at the last close.
-async fn disconnect_unless_open(node: Node, label: &Label, claim: Claim) -> io::Result<()> {
-    let arm = |armed| {
-        let label = label.clone();
-        blocking::run(move || node.set(&label, Setting::DisconnectOnClose(armed)))
-    };
-    arm(true).await?;
-    claim.release().await;
-    let deadline = Instant::now() + claim::PROBE_TIMEOUT;
-    while exists(node, label).await && Instant::now() < deadline {
-        sleep(claim::PROBE_PAUSE).await;
-    }
-    match arm(false).await? {
-        true => Err(io::Error::other(format!("{node} {}", claim::UNSEEN_OPENER))),
-        false => Ok(()),
     }
 }
 
@@ -159,8 +136,9 @@ impl DeviceSupervisor {
             detach_requests,
             hold: None,
             unserved_since: Instant::now(),
-            failing_volume: None,
-            descriptor: None,
+            failing: None,
+            ublk: None,
+            descriptors: None,
         };
         tokio::spawn(supervisor.run());
         SupervisorHandle {
@@ -225,6 +203,9 @@ impl DeviceSupervisor {
         if let Some((node, _)) = self.attached {
             let name = self.name.clone();
             blocking::run(move || link::remove(&name, node)).await;
+            if node.frontend == Frontend::Ublk {
+                blocking::run(move || super::ublk::forget_if_gone(node)).await;
+            }
             record::remove(&self.context.state_dir, &self.name).await;
         }
     }
@@ -253,53 +234,79 @@ impl DeviceSupervisor {
         Interruption::ConnectionLost
     }
 
-    /// One connection, from waiting for the export to its end.
-    async fn serve(&mut self, pause: Duration) -> Result<Infallible, Interruption> {
-        let (mut export, device) = self.wait_for_disk(pause).await?;
-        let mut kernel_timeout = None;
-        let mut resizable_at = Instant::now();
-        if self.descriptor.is_none() {
-            self.descriptor = Some(Lease::take(Purpose::Client, 1).map_err(io::Error::from)?);
-        }
-        let (mut connection, socket) = KernelConnection::serve(&device.volume)?;
-        let is_new = self.attached.is_none();
-        let node = match self.attached {
-            Some((node, _)) => {
-                self.reconnect(socket).await?;
-                info!("export is attached again: {} as {node}", self.name);
-                if blocking::run(move || node.is_read_only()).await != device.read_only {
-                    let name = &self.name;
-                    warn!(
-                        "{node} and export {name} differ in being read-only; detach and attach it"
-                    );
-                }
-                // A resize waits for all requests, so first let their timers resend the old ones.
-                resizable_at += RESEND_INTERVAL + Duration::from_secs(2);
-                node
-            }
-            None => {
-                let dead_timeout = *kernel_timeout.insert(dead_timeout(&export.view.borrow()));
-                self.create(&device, dead_timeout, socket).await?
-            }
+    fn node(&self) -> Option<Node> {
+        self.attached.as_ref().map(|(node, _)| *node)
+    }
+
+    /// The label for a new device. Fails if another daemon has its link.
+    async fn new_label(&self, device: &Device) -> io::Result<Label> {
+        let label = Label {
+            owner: self.context.owner.clone(),
+            export: self.name.clone(),
+            identity: device.identity.clone(),
+            block_size: device.block_size,
         };
-        let name = self.name.clone();
-        blocking::run(move || publish(&name, node, is_new)).await;
+        blocking::run(move || link::check_free(&label).map(|()| label)).await
+    }
+
+    fn lease_descriptors(&mut self, count: usize) -> io::Result<()> {
+        if self.descriptors.is_none() {
+            self.descriptors = Some(Lease::take(Purpose::Client, count)?);
+        }
+        Ok(())
+    }
+
+    /// Connects the device, and first creates it if there is none. One that exists keeps its driver.
+    async fn connect(
+        &mut self,
+        export: &Export,
+        device: &Device,
+    ) -> Result<(Node, Connection), Interruption> {
+        let (known, options) = (self.node(), export.view.borrow().config.options.clone());
+        let connection = match known.map_or(options.frontend, |node| node.frontend) {
+            Frontend::Nbd => self.connect_nbd(device, options.hold).await?,
+            Frontend::Ublk => self.connect_ublk(device).await?,
+        };
+        let (name, node) = (self.name.clone(), self.node());
+        let node = node.ok_or(Interruption::Vanished)?;
+        if known.is_none() {
+            info!("export is attached: {name} as {node}");
+        } else {
+            info!("export is attached again: {name} as {node}");
+            if blocking::run(move || node.is_read_only()).await != device.read_only {
+                warn!("{node} and export {name} differ in being read-only; detach and attach it");
+            }
+        }
+        blocking::run(move || publish(&name, node, known.is_none())).await;
         self.state.send_modify(|now| {
             (now.node, now.identity) = (Some(node), Some(device.identity.clone()));
             (now.connected, now.problem) = (true, None);
             now.record_outage();
         });
+        Ok((node, connection))
+    }
 
+    /// One connection, from waiting for the export to its end.
+    async fn serve(&mut self, pause: Duration) -> Result<Infallible, Interruption> {
+        let (mut export, device) = self.wait_for_disk(pause).await?;
+        let mut resizable_at = Instant::now();
+        let is_new = self.attached.is_none();
+        let (node, mut connection) = self.connect(&export, &device).await?;
+        if !is_new && node.frontend == Frontend::Nbd {
+            resizable_at += nbd::PAUSE_BEFORE_RESIZE;
+        }
+        let mut kernel_hold = None;
         loop {
             let device_size = self.device_size().await;
             let view = export.view.borrow_and_update().clone();
-            let dead_timeout = dead_timeout(&view);
-            if kernel_timeout.replace(dead_timeout) != Some(dead_timeout) {
-                self.set(Setting::DeadTimeout(dead_timeout)).await?;
+            let hold = view.config.options.hold;
+            if node.frontend == Frontend::Nbd && kernel_hold.replace(hold) != Some(hold) {
+                self.set_nbd_hold(hold).await?;
             }
             let size = view.device.as_ref().map_or(0, |device| device.size);
-            let may_grow = size > device_size && view.state() == ExportState::Up;
-            let hold = view.config.options.hold;
+            let can_grow = self.ublk.as_ref().is_none_or(|it| it.device.can_grow != 0);
+            let may_grow = can_grow && size > device_size && view.state() == ExportState::Up;
+            self.update_notes(node, &view, device_size);
             drop(view);
             self.save_hold(hold).await;
             tokio::select! {
@@ -308,46 +315,33 @@ impl DeviceSupervisor {
                 ended = connection.ended() => return Err(self.connection_lost(ended)),
                 changed = export.view.changed() => changed.map_err(|_| Interruption::ConnectionLost)?,
                 () = sleep_until(resizable_at), if may_grow => {
-                    self.set(Setting::Size(size)).await?;
-                    info!("{node} has grown to {}", format_size(size));
+                    if self.resize(node, size).await? {
+                        info!("{node} has grown to {}", format_size(size));
+                    }
                     resizable_at = Instant::now() + PAUSE_BEFORE_RECONNECT;
                 }
             }
         }
     }
 
-    async fn create(
-        &mut self,
-        device: &Device,
-        dead_timeout: Duration,
-        socket: OwnedFd,
-    ) -> io::Result<Node> {
-        let label = Label {
-            owner: self.context.owner.clone(),
-            export: self.name.clone(),
-            identity: device.identity.clone(),
-            block_size: device.block_size,
-        };
-        let (size, flags) = (device.size, device.offer(&self.name).flags());
-        let create = move || {
-            link::check_free(&label)?;
-            Node::create(&label, size, flags, dead_timeout, socket).map(|node| (node, label))
-        };
-        let &mut (node, _) = self.attached.insert(blocking::run(create).await?);
-        info!("export is attached: {} as {node}", self.name);
-        Ok(node)
+    /// Returns whether the device has the new size.
+    async fn resize(&mut self, node: Node, size: u64) -> Result<bool, Interruption> {
+        match node.frontend {
+            Frontend::Nbd => self.resize_nbd(size).await.map(|()| true),
+            Frontend::Ublk => Ok(self.resize_ublk(node, size).await),
+        }
     }
 
-    async fn reconnect(&self, socket: OwnedFd) -> Result<(), Interruption> {
-        // The last daemon may have died in the middle of a detach.
-        self.set(Setting::DisconnectOnClose(false)).await?;
-        self.set(Setting::Socket(socket)).await
-    }
-
-    async fn set(&self, setting: Setting) -> Result<(), Interruption> {
-        let (node, label) = self.attached.clone().ok_or(Interruption::Vanished)?;
-        let is_there = blocking::run(move || node.set(&label, setting)).await?;
-        is_there.then_some(()).ok_or(Interruption::Vanished)
+    fn update_notes(&self, node: Node, view: &View, device_size: u64) {
+        let ublk = self.ublk.as_ref().map(|server| &server.device);
+        let warnings = notes::differences(node, ublk, view, device_size);
+        self.state.send_modify(|now| {
+            for new in warnings.iter().filter(|each| !now.notes.contains(each)) {
+                warn!("export {}: {node}: {new}", self.name);
+            }
+            now.notes = notes::limits(ublk);
+            now.notes.extend(warnings);
+        });
     }
 
     /// `Ok` means that the detach failed, so the supervisor goes on. `None` means that the daemon stops.
@@ -363,9 +357,9 @@ impl DeviceSupervisor {
         let Some((node, label)) = self.attached.clone() else {
             return Ok(());
         };
-        match claim {
-            Some(claim) => disconnect_unless_open(node, &label, claim).await?,
-            None => blocking::run(move || node.remove(&label)).await?,
+        match node.frontend {
+            Frontend::Nbd => nbd::remove(node, label, claim).await?,
+            Frontend::Ublk => ublk::remove(node, label, claim).await?,
         }
         self.clean_up().await;
         info!("export is detached: {} from {node}", self.name);

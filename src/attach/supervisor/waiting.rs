@@ -10,13 +10,30 @@ use tracing::error;
 
 use super::{DeviceSupervisor, Interruption, PAUSE_BEFORE_RECONNECT};
 use crate::attach::POWER_OFF_HOLD;
-use crate::attach::failing_volume::FailingVolume;
+use crate::attach::connection::Connection;
 use crate::attach::label::Label;
-use crate::config::{ExportOptions, Hold};
+use crate::config::{ExportOptions, Frontend, Hold};
 use crate::initiator::{Device, Export, ExportState, View};
 
 /// A login that is under way is not an outage, even where `hold` is zero.
 const LOGIN_GRACE: Duration = Duration::from_secs(10);
+
+/// Whatever answers a device's requests with errors. Dropping it ends that, and the requests that it has
+/// not answered go to the next connection.
+pub(super) struct Failing {
+    connection: Connection,
+    _server: Box<dyn Send + Sync>,
+}
+
+impl Failing {
+    pub fn new(connection: Connection, server: impl Send + Sync + 'static) -> Self {
+        let _server = Box::new(server);
+        Self {
+            connection,
+            _server,
+        }
+    }
+}
 
 impl DeviceSupervisor {
     /// Waits until the export has a working path to the device's disk, and at least for `pause`.
@@ -36,7 +53,7 @@ impl DeviceSupervisor {
                 drop(view);
                 self.save_hold(hold).await;
                 if let Some(device) = found.filter(|_| pause_ends.is_none()) {
-                    if self.failing_volume.take().is_none() {
+                    if self.failing.take().is_none() {
                         return Ok((export.clone(), device));
                     }
                     // The kernel takes a new socket only when it has seen the old one close.
@@ -46,7 +63,7 @@ impl DeviceSupervisor {
             }
             let hold_ends = self.hold_ends().filter(|_| pause_ends.is_none());
             let view_changed = export.as_mut().map(|export| export.view.changed());
-            let failing_ended = (self.failing_volume.as_mut()).map(|it| it.connection.ended());
+            let failing_ended = (self.failing.as_mut()).map(|it| it.connection.ended());
             tokio::select! {
                 biased;
                 request = self.detach_requests.recv() => self.handle_detach(request).await?,
@@ -55,7 +72,7 @@ impl DeviceSupervisor {
                 Ok(()) = powering_off.changed() => {}
                 Some(Ok(())) = OptionFuture::from(view_changed) => {}
                 Some(ended) = OptionFuture::from(failing_ended) => {
-                    self.failing_volume = None;
+                    self.failing = None;
                     return Err(self.connection_lost(ended));
                 }
                 Some(()) = OptionFuture::from(hold_ends.map(sleep_until)) => self.fail_requests().await?,
@@ -66,6 +83,12 @@ impl DeviceSupervisor {
     /// The export's disk, if the export is up and the device was made for that disk.
     fn disk_in(&self, view: &View, device_size: u64) -> Option<Device> {
         if let Some((node, label)) = &self.attached {
+            if self.ublk.is_some() {
+                self.report_problem(format!(
+                    "the kernel lets only a new process serve {node} again; restart iserd"
+                ));
+                return None;
+            }
             let difference = match &view.device {
                 Some(device) => difference(label, device_size, device),
                 None => view
@@ -94,7 +117,7 @@ impl DeviceSupervisor {
 
     /// When waiting requests must fail. `None` if they may wait for ever, or none can be waiting.
     fn hold_ends(&self) -> Option<Instant> {
-        if self.attached.is_none() || self.failing_volume.is_some() {
+        if self.attached.is_none() || self.failing.is_some() {
             return None;
         }
         let own = match self.hold.unwrap_or(ExportOptions::default().hold) {
@@ -111,9 +134,10 @@ impl DeviceSupervisor {
 
     async fn fail_requests(&mut self) -> Result<(), Interruption> {
         let (node, _) = *self.attached.as_ref().ok_or(Interruption::Vanished)?;
-        let (failing, socket) = FailingVolume::start(&self.context.engine, &self.name).await?;
-        self.reconnect(socket).await?;
-        self.failing_volume = Some(failing);
+        self.failing = Some(match node.frontend {
+            Frontend::Nbd => self.fail_nbd().await?,
+            Frontend::Ublk => self.fail_ublk().await?,
+        });
         let name = &self.name;
         error!("export {name}: not up for longer than hold; I/O on {node} fails until it is");
         self.state.send_modify(|now| {

@@ -1,4 +1,4 @@
-//! The nbd module, privileges, and the files and addresses that the daemon must be able to take.
+//! The nbd and ublk modules, privileges, and the files and addresses that the daemon must be able to take.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -10,32 +10,83 @@ use rustix::thread::CapabilitySet;
 
 use super::Report;
 use super::process::Process;
-use crate::config::{Config, Lun, Portal};
+use crate::attach::ublk;
+use crate::config::{Config, Frontend, Lun, Portal};
 use crate::text::escape_path;
 
 fn attaches(config: Option<&Config>) -> bool {
     config.is_some_and(|config| config.exports.iter().any(|export| export.attach))
 }
 
+fn attaches_by(config: Option<&Config>, frontend: Frontend) -> bool {
+    let mut exports = config.into_iter().flat_map(|config| &config.exports);
+    exports.any(|export| export.attach && export.options.frontend == frontend)
+}
+
+fn is_loaded(module: &str) -> bool {
+    Path::new("/sys/module").join(module).exists()
+}
+
+fn is_installed(module: &str) -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let index = fs::read_to_string(format!("/lib/modules/{release}/modules.dep"));
+    let is_it = |file: &str| file.starts_with(&format!("{module}.ko"));
+    index.is_ok_and(|modules| modules.split(['/', '\n']).any(is_it))
+}
+
 pub fn check_nbd(report: &mut Report, config: Option<&Config>) {
     if !config.is_none_or(Config::has_exports) {
         return;
     }
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let index = fs::read_to_string(format!("/lib/modules/{release}/modules.dep"));
-    let is_nbd = |file: &str| file.starts_with("nbd.ko");
-    if Path::new("/sys/module/nbd").exists() {
+    if is_loaded("nbd") {
         report.ok("the nbd module is loaded");
-    } else if index.is_ok_and(|modules| modules.split(['/', '\n']).any(is_nbd)) {
+    } else if is_installed("nbd") {
         report.ok("the nbd module is installed, and loads on first use");
     } else {
         report.fault(
-            attaches(config),
-            "this kernel has no nbd module, so no export can become a block device",
+            attaches_by(config, Frontend::Nbd),
+            "this kernel has no nbd module, so no export can become an NBD device",
             "install the running kernel's modules, or from a container run `modprobe nbd` on the host; \
              QEMU and nbdcopy work without it",
         );
+    }
+}
+
+pub fn check_ublk(report: &mut Report, config: &Config) {
+    let exports = config.exports.iter().map(|export| &export.options);
+    let mut all = exports.chain(config.discovers.iter().map(|section| &section.options));
+    if !all.any(|options| options.frontend == Frontend::Ublk) {
+        return;
+    }
+    let is_needed = attaches_by(Some(config), Frontend::Ublk);
+    for export in &config.exports {
+        if export.options.frontend == Frontend::Ublk && !export.attach {
+            let name = &export.name;
+            report.ok(format_args!(
+                "export {name} has no `attach`, so it uses ublk only after `iserd attach`"
+            ));
+        }
+    }
+    match ublk::check_driver().map_err(|cause| (cause.kind(), cause.to_string())) {
+        Ok(()) => report.ok("the ublk driver is loaded, and has what iserd needs"),
+        Err((ErrorKind::NotFound, _)) if is_installed("ublk_drv") => report.fault(
+            is_needed,
+            "the ublk_drv module is installed, but not loaded",
+            "run `modprobe ublk_drv`, and name it in a file in /etc/modules-load.d",
+        ),
+        Err((ErrorKind::NotFound, _)) => report.fault(
+            is_needed,
+            "this kernel has no ublk_drv module, or this container no /dev/ublk-control",
+            "use Linux 6.12 or later with CONFIG_BLK_DEV_UBLK, or frontend = \"nbd\"",
+        ),
+        // The privileges have a check of their own, which looks at the daemon if it runs.
+        Err((ErrorKind::PermissionDenied, _)) => report.ok("the ublk driver is loaded"),
+        Err((_, cause)) => {
+            let unknown = (&*cause, "use frontend = \"nbd\"");
+            let (finding, remedy) = cause.split_once("; ").unwrap_or(unknown);
+            report.fault(is_needed, finding, remedy);
+        }
     }
 }
 

@@ -122,6 +122,7 @@ pub async fn run(arguments: Arguments) -> Outcome {
         }
     }
     host::check_nbd(report, config);
+    config.inspect(|config| host::check_ublk(report, config));
     host::check_privileges(report, config, &process);
 
     let mut rdma_paths = 0;

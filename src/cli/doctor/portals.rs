@@ -216,9 +216,24 @@ pub async fn check(report: &mut Report, config: &Config) -> usize {
             }
         }
     }
+    // Each queue has sessions and an arena of its own.
+    let of_sections = (config.discovers.iter()).map(|section| section.options.queues);
+    let discovered = of_sections.max().unwrap_or(1);
+    let queues = |(index, session): (usize, &SessionSettings)| {
+        let uses_it = |export: &&Export| {
+            (export.paths.iter()).any(|path| SessionSettings::of(path, export) == *session)
+        };
+        let of_exports = config.exports.iter().filter(uses_it);
+        let most = of_exports.map(|export| export.options.queues).max();
+        most.filter(|_| index < configured).unwrap_or(discovered)
+    };
     let portals = sessions.iter().map(|session| &session.portal);
-    portals
-        .chain(without_targets.iter().map(|section| &section.portal))
-        .filter(|portal| portal.transport.uses_verbs())
-        .count()
+    let unlisted = without_targets
+        .iter()
+        .map(|it| (&it.portal, it.options.queues));
+    (portals.zip(sessions.iter().enumerate().map(queues)))
+        .chain(unlisted)
+        .filter(|(portal, _)| portal.transport.uses_verbs())
+        .map(|(_, queues)| queues.min(config.engine.reactors))
+        .sum()
 }

@@ -80,6 +80,8 @@ pub fn device_status(name: &str, device: &DeviceState) -> status::Device {
         state,
         health: health(&device.outage, state, &device.problem),
         last_error: device.problem.clone(),
+        frontend: device.node.map(|node| node.frontend.name().into()),
+        notes: device.notes.clone(),
     }
 }
 

@@ -5,19 +5,18 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use super::connection::KernelConnection;
+use crate::attach::connection::Connection;
 use crate::engine::{CACHE_ON, Engine, MAX_REQUEST, MAX_TRANSFER, Peer, Volume, VolumeArgs};
 
 /// Dropping this closes the connection. Requests that it has not answered go to the next connection.
 pub struct FailingVolume {
-    pub connection: KernelConnection,
     _volume: Volume,
     _peer: Peer,
 }
 
 impl FailingVolume {
-    /// Also returns the kernel's end of the socket.
-    pub async fn start(engine: &Engine, name: &str) -> io::Result<(Self, OwnedFd)> {
+    /// Also returns its connection, and the kernel's end of the socket.
+    pub async fn start(engine: &Engine, name: &str) -> io::Result<(Self, Connection, OwnedFd)> {
         // Reads and writes lie past the end of this volume, and a flush finds no route.
         let args = VolumeArgs {
             size: 0,
@@ -32,12 +31,11 @@ impl FailingVolume {
         let peer = peer.map_err(io::Error::other)?;
         let volume = Volume::create(&peer, name, &args).await;
         let volume = volume.map_err(io::Error::other)?;
-        let (connection, socket) = KernelConnection::serve(&volume)?;
+        let (connection, socket) = super::serve(&volume)?;
         let failing = Self {
-            connection,
             _volume: volume,
             _peer: peer,
         };
-        Ok((failing, socket))
+        Ok((failing, connection, socket))
     }
 }
