@@ -26,18 +26,18 @@ static struct iscsi_pdu *take_spare(struct target_session *session)
 }
 
 /* iSER: moves the buffer from `offset` to `end` in one operation. */
-static void post_rdma(struct iscsi_task *task, enum fabric_opcode opcode, uint32_t end,
-		      void (*done)(struct fabric_work *work))
+static inline void post_rdma(struct iscsi_task *task, enum fabric_opcode opcode, uint32_t end,
+			     void (*done)(struct fabric_work *work))
 {
 	struct target_task *base = &task->base;
 	bool is_data_in = opcode == FABRIC_WRITE;
-	task->rdma =
-		(struct fabric_work){.opcode = opcode,
-				     .data = base->buffer.data + base->offset,
-				     .length = end - base->offset,
-				     .remote_key = is_data_in ? task->read_key : task->write_key,
-				     .remote_address = is_data_in ? task->read_address : task->write_address,
-				     .done = done};
+	/* The other fields are zero from the start, or the provider's. */
+	task->rdma.opcode = opcode;
+	task->rdma.data = base->buffer.data + base->offset;
+	task->rdma.length = end - base->offset;
+	task->rdma.remote_key = is_data_in ? task->read_key : task->write_key;
+	task->rdma.remote_address = is_data_in ? task->read_address : task->write_address;
+	task->rdma.done = done;
 	base->offset = end;
 	fabric_post(iscsi_task_conn(task)->fabric, &task->rdma);
 }

@@ -121,7 +121,7 @@ void target_start_gathering(struct target_task *task)
 }
 
 /* The command is about to be executed or dropped. */
-static void stop_gathering(struct target_task *task)
+static inline void stop_gathering(struct target_task *task)
 {
 	struct target_share *share = task->share;
 	INVARIANT(task->state >= TARGET_CLAIMING && task->state <= TARGET_FETCHING && share->gathering);
@@ -173,7 +173,7 @@ static bool send_response(struct target_task *task)
 	return (task->offset == task->outgoing || transport->send_data(task)) && transport->send_status(task);
 }
 
-static void respond(struct target_task *task)
+static inline void respond(struct target_task *task)
 {
 	struct target_session *session = task->session;
 	task->state = TARGET_RESPONDING;

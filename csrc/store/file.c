@@ -173,7 +173,8 @@ static bool suits_ring(const struct file_store *file, const struct block_request
 	return block->op == BLOCK_FLUSH;
 }
 
-static void submit_on_device(struct file_store *file, struct store_request *request)
+/* Not inlined, so that a store in memory does not pay for its stack frame. */
+static __attribute__((noinline)) void submit_on_device(struct file_store *file, struct store_request *request)
 {
 	struct block_request *block = &request->block;
 	/* A read-only file has nothing to flush, and some file systems refuse to try. */

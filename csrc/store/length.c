@@ -100,7 +100,8 @@ void length_guard_mark(struct length_guard *guard, struct marker marker)
 }
 
 /* Whether the store still has everything before `end`. */
-static bool reaches(struct length_guard *guard, const struct block_request *block, uint64_t end)
+__attribute__((always_inline)) static inline bool reaches(struct length_guard *guard,
+							  const struct block_request *block, uint64_t end)
 {
 	/* Past its end a device fails reads and writes by itself, but cuts other requests short. */
 	bool is_known = guard->is_device ? block->op == BLOCK_READ || block->op == BLOCK_WRITE

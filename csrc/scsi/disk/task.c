@@ -74,6 +74,13 @@ static void apply_abort(struct disk_task *task)
 	queue_check_barriers(task->queue);
 }
 
+/* ILLEGAL REQUEST and UNIT ATTENTION are routine, so they are not counted as errors. */
+static bool counts_as_error(const struct disk_task *task)
+{
+	uint8_t key = task->sense_length ? task->sense[task->sense[0] & 2 ? 1 : 2] : SCSI_NO_SENSE;
+	return key == SCSI_MEDIUM_ERROR || key == SCSI_HARDWARE_ERROR || key == SCSI_DATA_PROTECT;
+}
+
 static void leave_lun(struct disk_task *task, struct disk_lun *lun)
 {
 	struct lun_queue *part = task->part;
@@ -87,11 +94,11 @@ static void leave_lun(struct disk_task *task, struct disk_lun *lun)
 	if (unlikely(task->scratch.size))
 		pool_release(&part->scratch, &task->scratch);
 	part->stats.in_flight--;
-	/* ILLEGAL REQUEST and UNIT ATTENTION are routine, so they are not counted as errors. */
-	uint8_t key = task->sense_length ? task->sense[task->sense[0] & 2 ? 1 : 2] : SCSI_NO_SENSE;
-	bool failed = key == SCSI_MEDIUM_ERROR || key == SCSI_HARDWARE_ERROR || key == SCSI_DATA_PROTECT;
-	stats_record(&part->stats, task->command->kind, task->status == SCSI_GOOD ? task->transferred : 0,
-		     task->queue->reactor->now - task->started, failed);
+	uint64_t time = task->queue->reactor->now - task->started;
+	if (likely(task->status == SCSI_GOOD))
+		stats_record(&part->stats, task->command->kind, task->transferred, time, false);
+	else
+		stats_record(&part->stats, task->command->kind, 0, time, counts_as_error(task));
 }
 
 void disk_task_finish(struct disk_task *task)
@@ -121,7 +128,7 @@ bool disk_task_reply(struct disk_task *task, const void *bytes, size_t length)
 	return TASK_FINISHED;
 }
 
-static bool conflicts_with_reservation(const struct disk_task *task, uint16_t itl)
+static inline bool conflicts_with_reservation(const struct disk_task *task, uint16_t itl)
 {
 	unsigned flags = task->command->flags;
 	const struct disk_nexus *reserver = task->lun->reserved_by;
@@ -132,7 +139,7 @@ static bool conflicts_with_reservation(const struct disk_task *task, uint16_t it
 }
 
 /* The checks that are made just before a task runs. Their status replaces that of an invalid CDB. */
-static bool admit(struct disk_task *task)
+__attribute__((always_inline)) static inline bool admit(struct disk_task *task)
 {
 	struct disk_lun *lun = task->lun;
 	struct disk_nexus *nexus = task->nexus;
@@ -169,8 +176,8 @@ static bool copy_list(struct disk_task *task)
 	return true;
 }
 
-/* The caller unlocks afterwards, without touching the task. */
-static void run(struct disk_task *task)
+/* Unlocks. */
+__attribute__((always_inline)) static inline void run(struct disk_task *task)
 {
 	task->state = TASK_RUNNING;
 	bool may_run = !task->abort_state && (!task->lun || admit(task)) && task->status == SCSI_GOOD;
@@ -241,7 +248,7 @@ void disk_tasks_unblock(struct lun_queue *part)
 			lun_wake(other);
 }
 
-/* False if the task is to run now. */
+/* False if the task is to run now. Otherwise it has unlocked. */
 static bool block_if_needed(struct disk_task *task)
 {
 	/* A copy's nexus can be lost on another reactor, at any time. */
@@ -260,6 +267,7 @@ static bool block_if_needed(struct disk_task *task)
 	}
 	task->state = TASK_BLOCKED;
 	task->lun->blocked_count++;
+	queue_unlock(task->queue);
 	return true;
 }
 
@@ -285,10 +293,9 @@ static __attribute__((noinline)) void execute_in_order(struct disk_task *task)
 void disk_task_execute(struct disk_task *task, uint8_t *data, uint32_t received)
 {
 	INVARIANT(task->state <= TASK_ABORTING && (data || !task->length));
-	struct disk_queue *queue = task->queue;
 	task->data = data;
 	task->received = min32(received, task->length);
-	queue_lock(queue);
+	queue_lock(task->queue);
 	if (unlikely(!task->lun || task->lun->blocked_count || task->attribute > DISK_SIMPLE ||
 		     (task->command->flags & (ATOMIC | ONE_AT_A_TIME | ORDERED | CHANGES_LUN)))) {
 		execute_in_order(task);
@@ -297,17 +304,14 @@ void disk_task_execute(struct disk_task *task, uint8_t *data, uint32_t received)
 		enter_lun(task, 0);
 		run(task);
 	}
-	queue_unlock(queue);
 }
 
 static void resume(struct task *deferred)
 {
 	struct disk_task *task = container_of(deferred, struct disk_task, resume);
-	struct disk_queue *queue = task->queue;
-	queue_lock(queue);
+	queue_lock(task->queue);
 	if (task->abort_state || !task->step || task->step(task) == TASK_FINISHED)
 		disk_task_finish(task);
-	queue_unlock(queue);
 }
 
 void disk_task_post_finish(struct disk_task *task)
@@ -347,10 +351,9 @@ static void on_store_done(struct block_request *block)
 	disk_task_finish(task);
 }
 
-bool disk_task_submit(struct disk_task *task, struct block_request block, disk_step *step)
+bool disk_task_submit_request(struct disk_task *task, disk_step *step)
 {
-	block.done = on_store_done;
-	task->request.block = block;
+	task->request.block.done = on_store_done;
 	task->step = step;
 	task->submitted = task->queue->reactor->now;
 	lun_submit(task->part, &task->request);
@@ -367,7 +370,10 @@ bool disk_task_claim_scratch(struct disk_task *task, uint64_t size, disk_step *s
 	task->step = step;
 	task->scratch = (struct buffer){.granted = scratch_granted};
 	bool ready = pool_claim(&task->part->scratch, &task->scratch, (uint32_t)min64(size, SCRATCH_CHUNK));
-	return ready ? step(task) : TASK_PENDING;
+	if (ready)
+		return step(task);
+	queue_unlock(task->queue);
+	return TASK_PENDING;
 }
 
 bool disk_task_end_writing(struct disk_task *task, bool force)

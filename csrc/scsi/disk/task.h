@@ -45,7 +45,7 @@ enum command_flag {
  * A command's handler, or a later step of it. It returns TASK_FINISHED once the outcome is set, and the
  * caller then ends the task. `refuse` returns that too. After TASK_PENDING the caller must not touch the
  * task, which may have ended already: its next step continues it, or its handler calls disk_task_finish.
- * It is called with the mutex of the task's queue, and only a TASK_PENDING may have released that.
+ * It is called with the mutex of the task's queue, and unlocks exactly if it returns TASK_PENDING.
  */
 typedef bool disk_step(struct disk_task *task);
 #define TASK_FINISHED false
@@ -82,8 +82,17 @@ bool disk_task_reply(struct disk_task *task, const void *bytes, size_t length);
 
 /* A step ends by returning the result of one of these. */
 
-/* Passes `block` to the store. Then `step` runs, in a later turn; or the task ends, if NULL or on failure. */
-bool disk_task_submit(struct disk_task *task, struct block_request block, disk_step *step);
+/* Passes `request` to the store. Then `step` runs, in a later turn; or the task ends, if NULL or on failure.
+ */
+bool disk_task_submit_request(struct disk_task *task, disk_step *step);
+
+/* The same for `block`. It is inline, so that the block is built in place. */
+static inline bool disk_task_submit(struct disk_task *task, struct block_request block, disk_step *step)
+{
+	task->request.block = block;
+	return disk_task_submit_request(task, step);
+}
+
 /* Runs `step`, now or later, with `size` bytes in `scratch`: at most SCRATCH_CHUNK. */
 bool disk_task_claim_scratch(struct disk_task *task, uint64_t size, disk_step *step);
 /* Ends a command that wrote in steps: with a flush if `force` is set or the LUN's write cache is off. */

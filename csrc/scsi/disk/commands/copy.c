@@ -231,7 +231,9 @@ bool copy_run(struct disk_task *task)
 	copy->io.origin = task;
 	copy->io.data = copy->buffer.base;
 	copy->io.done = on_io_done;
+	struct disk_queue *queue = task->queue;
 	start_segment(copy);
+	queue_unlock(queue);
 	return TASK_PENDING;
 }
 

@@ -269,7 +269,7 @@ static void notify(const struct reservation_change *change, struct disk_nexus *n
 		nexus_preempt_tasks(nexus, lun);
 }
 
-/* On any queue, under all the mutexes. Returns as a step does. */
+/* On any queue, under all the mutexes. Returns TASK_PENDING if a barrier will end the task. */
 static bool commit(struct reservation_change *change)
 {
 	struct disk_lun *lun = change->task->lun;
@@ -323,11 +323,14 @@ bool reservations_out_run(struct disk_task *task)
 		free_change(change);
 		return TASK_FINISHED;
 	}
-	if (!lun->args.saves_reservations || memcmp(next, lun->reservations, size) == 0)
-		return commit(change);
-	INVARIANT(!lun->saving);
-	lun->saving = change;
-	lun->to_save = next;
-	lun_wake(lun->parts);
+	if (lun->args.saves_reservations && memcmp(next, lun->reservations, size) != 0) {
+		INVARIANT(!lun->saving);
+		lun->saving = change;
+		lun->to_save = next;
+		lun_wake(lun->parts);
+	} else if (commit(change) == TASK_FINISHED) {
+		return TASK_FINISHED;
+	}
+	queue_unlock(task->queue);
 	return TASK_PENDING;
 }
