@@ -172,8 +172,7 @@ void call_fail_errno(struct call *call, int error)
 
 static struct call_message *new_message(struct shard *shard, const struct iserd_request *request);
 
-/* With token 0 the reply is not sent. The call only tells when the object is gone. NULL if memory is short.
- */
+/* It has no reply, and only holds the engine until the object is gone. NULL if memory is short. */
 static struct call *new_closing_call(struct shard *shard)
 {
 	struct call_message *message =

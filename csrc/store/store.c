@@ -59,21 +59,26 @@ static void flushed(struct block_request *block)
 	start_flush(store);
 }
 
-static void join_next_flush(struct task *message)
+static void join_next_flush(struct store *first, struct store_request *request)
 {
-	struct store_request *request = container_of(message, struct store_request, message);
-	struct store *first = request->store->first;
 	list_append(&first->awaiting_flush, &request->node);
 	start_flush(first);
 }
 
+static void on_arrival_at_first(struct task *message)
+{
+	struct store_request *request = container_of(message, struct store_request, message);
+	join_next_flush(request->store->first, request);
+}
+
 static void await_flush(struct store *store, struct store_request *request)
 {
-	request->message = (struct task){.run = join_next_flush};
-	if (store == store->first)
-		join_next_flush(&request->message);
-	else
-		reactor_post(store->first->reactor, &request->message);
+	if (store == store->first) {
+		join_next_flush(store, request);
+		return;
+	}
+	request->message = (struct task){.run = on_arrival_at_first};
+	reactor_post(store->first->reactor, &request->message);
 }
 
 void store_init(struct store *store, const struct store_ops *ops, struct reactor *reactor, uint64_t size)

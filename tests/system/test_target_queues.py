@@ -1,4 +1,4 @@
-"""A target whose connections are spread over two reactors. tests/c/engine/target_queues_test.c has the races."""
+"""A target with its connections on two reactors. tests/c/engine/target_queues_test.c has the races."""
 
 import re
 
@@ -17,7 +17,9 @@ ENGINE = table("[engine]", reactors=2, poll="0s")
 def sleeps(daemon):
     """Of each reactor."""
     script = f"grep -l iserd-io /proc/{daemon.process.pid}/task/*/comm | sed s/comm$/status/ | xargs cat"
-    found = re.findall(r"iserd-io(\d).*?\nvoluntary_ctxt_switches:\s+(\d+)", daemon.machine.run(script).out, re.S)
+    found = re.findall(
+        r"iserd-io(\d).*?\nvoluntary_ctxt_switches:\s+(\d+)", daemon.machine.run(script).out, re.S
+    )
     return [int(count) for _, count in sorted(found)]
 
 
@@ -112,7 +114,9 @@ def test_the_kernel_with_two_iser_sessions(guest, fabric):
     devices = [f"/dev/{path.rpartition('/')[2]}" for path in guest.run(script).out.split()]
     size = scaled(2 * MiB, 64 * MiB)
     reactors = {
-        busiest_reactor(daemon, lambda device=device: fio.verify(guest, device, backing=disk, size=size, depth=4))
+        busiest_reactor(
+            daemon, lambda device=device: fio.verify(guest, device, backing=disk, size=size, depth=4)
+        )
         for device in devices
     }
     assert reactors == {0, 1}

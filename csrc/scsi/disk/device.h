@@ -1,5 +1,4 @@
-/* A SCSI target device, as its administrator sees it. LUNs are called, and call back, on the first reactor.
- */
+/* A SCSI target device, as its administrator sees it. Calls and callbacks run on its first reactor. */
 #pragma once
 
 #include "iserd/disk.h"

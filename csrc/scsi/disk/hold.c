@@ -72,8 +72,8 @@ bool hold_is_full(const struct disk_task *task)
 
 void disk_lun_hold_for_old_writes(struct disk_lun *lun, bool holds_commands)
 {
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	lun->ignores_old_writes = !holds_commands;
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 	lun_recheck(lun->parts);
 }

@@ -35,11 +35,11 @@ void lun_wake_all(struct disk_lun *lun)
 static void flushed(struct block_request *block)
 {
 	struct disk_lun *lun = container_of(block, struct disk_lun, flush.block);
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	if (block->error)
 		problems_note_failure(lun->parts, block);
 	lun->flushing = false;
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 	lun_recheck(lun->parts);
 }
 
@@ -99,7 +99,7 @@ static void start_flush(struct disk_lun *lun)
 	lun->flush_wanted = false;
 	lun->flushing = true;
 	lun->flush.block = (struct block_request){.op = BLOCK_FLUSH, .done = flushed};
-	lun->flush_submitted = lun_home(lun)->reactor->now;
+	lun->flush_submitted = lun_first_queue(lun)->reactor->now;
 	lun_submit(lun->parts, &lun->flush);
 }
 
@@ -152,7 +152,7 @@ void lun_reset_mode(struct disk_lun *lun)
 static void finish_change(struct disk_lun *lun)
 {
 	struct lun_change *change = &lun->change;
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	if (lun->closing) {
 		change->error = ECANCELED;
 		lun_wake_all(lun);
@@ -160,7 +160,7 @@ static void finish_change(struct disk_lun *lun)
 	if (!change->error)
 		change->apply(lun);
 	change->apply = NULL;
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 	if (lun->owner->ready)
 		lun->owner->ready(lun->owner, change->error);
 }
@@ -194,9 +194,9 @@ static void on_change(struct task *message)
 static void start_change(struct disk_lun *lun, const struct iserd_lun_settings *settings,
 			 void (*apply)(struct disk_lun *lun))
 {
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	lun->change = (struct lun_change){.message.run = on_change, .settings = *settings, .apply = apply};
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 	if (lun->target->queue_count == 1)
 		finish_change(lun);
 	else
@@ -289,7 +289,7 @@ static void detach(struct disk_nexus *nexus, const struct disk_lun *lun)
 void disk_lun_close(struct disk_lun *lun)
 {
 	struct disk_target *target = lun->target;
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	lun->closing = true;
 	lun->flush_wanted = true;
 	if (target->by_id[lun->args.id] == lun) {
@@ -301,7 +301,7 @@ void disk_lun_close(struct disk_lun *lun)
 	}
 	lun_end_saving(lun, false);
 	lun_wake_all(lun);
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 }
 
 static void apply_settings(struct disk_lun *lun)
@@ -340,10 +340,10 @@ int disk_lun_configure(struct disk_lun *lun, const struct iserd_lun_settings *se
 
 void disk_lun_saved(struct disk_lun *lun, bool succeeded)
 {
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	if (!lun->to_save)
 		lun_end_saving(lun, succeeded);
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 }
 
 static void add_counters(struct iserd_io_counters *sum, const struct iserd_io_counters *part)
@@ -361,12 +361,12 @@ void disk_lun_stats(const struct disk_lun *lun, struct iserd_lun_stats *stats)
 	struct store_length length = store_measure(lun->store);
 	*stats = (struct iserd_lun_stats){
 		.flush_error = lun->store->flush_error, .length = length.found, .intact = length.intact};
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	lun_for_each_part(part, lun) {
 		stats->io.in_flight += part->stats.in_flight;
 		for (size_t kind = 0; kind < ISERD_IO_KINDS; kind++)
 			add_counters(&stats->io.kinds[kind], &part->stats.kinds[kind]);
 	}
 	memcpy(stats->problems, lun->problems.records, sizeof stats->problems);
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 }

@@ -85,7 +85,7 @@ struct disk_lun {
 		list_for_each(task, &task##_part->tasks, struct disk_task, in_lun)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-static inline struct disk_queue *lun_home(const struct disk_lun *lun)
+static inline struct disk_queue *lun_first_queue(const struct disk_lun *lun)
 {
 	return lun->target->queues;
 }

@@ -72,8 +72,7 @@ enum sense nexus_take_attention(struct disk_nexus *nexus, const struct disk_lun 
 
 /* These three are in manage.c, and need all the mutexes. */
 
-/* Confirms the queue's barriers that have nothing left to wait for, and wakes the other queues that have
- * some. */
+/* Confirms the queue's barriers that need wait no longer, and wakes the other queues that have some. */
 void barriers_check(struct disk_queue *queue);
 /* For PREEMPT AND ABORT: aborts the nexus's tasks on the LUN. It calls nothing back. */
 void nexus_preempt_tasks(struct disk_nexus *nexus, struct disk_lun *lun);

@@ -39,7 +39,7 @@ struct disk_queue {
 };
 
 struct disk_target {
-	struct disk_queue *queues; /* the first is the home queue, on which device.h is called */
+	struct disk_queue *queues; /* device.h is called on the first */
 	uint32_t queue_count;
 	struct disk_queue *locker;   /* the last that took all the mutexes */
 	_Atomic uint32_t references; /* its creator, each LUN and each nexus have one */

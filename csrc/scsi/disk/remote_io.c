@@ -145,5 +145,5 @@ void remote_io_start(struct remote_io *io)
 		post_completion(&io->task);
 		return;
 	}
-	send_to(io, io->lun->target == from->target ? io->origin->queue : lun_home(io->lun));
+	send_to(io, io->lun->target == from->target ? io->origin->queue : lun_first_queue(io->lun));
 }

@@ -82,8 +82,7 @@ bool disk_task_reply(struct disk_task *task, const void *bytes, size_t length);
 
 /* A step ends by returning the result of one of these. */
 
-/* Passes `request` to the store. Then `step` runs, in a later turn; or the task ends, if NULL or on failure.
- */
+/* Passes `request` to the store. Then `step` runs in a later turn; if NULL or on failure, the task ends. */
 bool disk_task_submit_request(struct disk_task *task, disk_step *step);
 
 /* The same for `block`. It is inline, so that the block is built in place. */

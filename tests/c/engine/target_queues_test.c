@@ -1,5 +1,4 @@
-/* A target's guarantees between queues on real threads. It also runs under ThreadSanitizer: `make test-tsan`.
- */
+/* A target's guarantees between queues on real threads. `make test-tsan` runs it too. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>

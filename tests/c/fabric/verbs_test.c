@@ -129,6 +129,38 @@ static void a_rejection_is_explained(void **state)
 	assert_contains(initiator.reason.text, "rejected");
 }
 
+static void hold_request(void)
+{
+	target.listener.holds_connections = true;
+	end_listen(&target, reactor, &portal);
+	end_connect(&initiator, reactor, &portal, -1);
+	loop_until(reactor, target.conn || initiator.closed);
+	loop_settle(reactor);
+	assert_true(target.conn && target.conn->is_held && !target.requested);
+}
+
+static void a_held_request_waits_until_it_is_started(void **state)
+{
+	(void)state;
+	initiator.introduction = "held";
+	hold_request();
+	fabric_unlisten(&target.listener);
+	fabric_start_held(target.conn);
+	assert_contains(target.peer_introduction, "held");
+	accept_request();
+	deliver_marker(&initiator, &target);
+}
+
+static void a_held_request_can_be_discarded(void **state)
+{
+	(void)state;
+	hold_request();
+	fabric_discard_held(target.conn);
+	target.conn = NULL;
+	loop_until(reactor, initiator.closed);
+	assert_false(initiator.established || target.closed);
+}
+
 static void a_port_is_free_once_its_listener_has_stopped(void **state)
 {
 	(void)state;
@@ -477,6 +509,8 @@ int main(int count, char **arguments)
 	const struct CMUnitTest on_any_device[] = {
 		TEST(the_handshake_carries_private_data_and_addresses),
 		TEST(a_rejection_is_explained),
+		TEST(a_held_request_waits_until_it_is_started),
+		TEST(a_held_request_can_be_discarded),
 		TEST(a_port_is_free_once_its_listener_has_stopped),
 		TEST(sends_take_every_route),
 		TEST(work_queues_beyond_the_devices_depth),

@@ -136,9 +136,9 @@ static size_t list_pages(const struct disk_task *task, uint8_t *page)
 
 void disk_lun_order_inquiries(struct disk_lun *lun, bool orders)
 {
-	queue_lock_all(lun_home(lun));
+	queue_lock_all(lun_first_queue(lun));
 	lun->orders_inquiries = orders;
-	queue_unlock(lun_home(lun));
+	queue_unlock(lun_first_queue(lun));
 }
 
 bool inquiry_decode(struct disk_task *task)
