@@ -263,14 +263,17 @@ bool reactor_step(struct reactor *reactor)
 {
 	struct loop *loop = loop_of(reactor);
 	INVARIANT(reactor->virtual_clock);
-	if (loop->has_watched)
-		loop->event_count = epoll_wait(loop->epoll_fd, loop->events, EVENTS_PER_TURN, 0);
+	/* A task that yields may be waiting for a socket. Other work goes first, which saves a system call. */
+	bool has_yielded = !list_is_empty(&loop->yielded);
 	list_move_all(&reactor->deferred, &loop->yielded);
 	pthread_mutex_lock(&loop->posted_lock);
 	loop->is_stepped = true;
 	list_move_all(&reactor->deferred, &loop->posted);
 	pthread_mutex_unlock(&loop->posted_lock);
-	return run_what_is_due(loop);
+	bool ran = run_what_is_due(loop);
+	if (loop->has_watched && (!ran || has_yielded))
+		loop->event_count = epoll_wait(loop->epoll_fd, loop->events, EVENTS_PER_TURN, 0);
+	return (loop->event_count > 0 && run_what_is_due(loop)) || ran;
 }
 
 static bool run_pollers(struct loop *loop)

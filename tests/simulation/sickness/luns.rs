@@ -200,8 +200,9 @@ impl SickRun<'_> {
             Ok::<_, Failure>(())
         };
         try_join_all((0..DEPTH).map(|_| worker())).await?;
-        // The requests of the first round are equally old. Two paths have a queue each.
-        if checks && self.world.portals.len() == 1 && most_passed.get() > DEPTH {
+        // The requests of the first round are equally old. Each session has a queue of its own.
+        let sessions = self.world.portals.len() * self.world.scenario.queues;
+        if checks && sessions == 1 && most_passed.get() > DEPTH {
             let count = most_passed.get();
             return Err(format!("LUN {lun}: {count} later requests passed a refused one").into());
         }

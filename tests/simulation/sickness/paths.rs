@@ -16,6 +16,7 @@ use crate::client::FrontEnd;
 use crate::nbd::{Command, Request};
 use crate::rng::Rng;
 use crate::run::Failure;
+use crate::scenario::Transport;
 
 const ABORTED_COMMAND: [u8; 3] = [0x0b, 0x00, 0x00];
 
@@ -179,7 +180,10 @@ impl SickRun<'_> {
         let over = self.world.fabric.sicken(&sickness);
         let is_left = is_alone && has_other_path && kind != Kind::Slow;
         let mut refused = 0;
-        if is_left && matches!(kind, Kind::Aborting | Kind::AbortingWrites) {
+        // On SRP the sick port is that of every queue, and each tries the path at times of its own.
+        let is_one_queue = self.world.scenario.queues == 1
+            || self.world.scenario.transports[index] != Transport::Srp;
+        if is_left && is_one_queue && matches!(kind, Kind::Aborting | Kind::AbortingWrites) {
             refused = self.watch_trials(index, sickness).await?;
         }
         if kind == Kind::Slow {
