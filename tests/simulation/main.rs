@@ -31,7 +31,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
 
 use self::runner::{chosen_seeds, run_seed, run_seeds};
-use self::scenario::Scenario;
+use self::scenario::{Scenario, forces_several_queues};
 
 const FAILURES_SHOWN: usize = 10;
 /// So many seeds have every kind of fault.
@@ -92,7 +92,11 @@ fn every_seed_keeps_the_guarantees() {
     println!("seeds {seeds:?}: {:?}", summary.totals);
     for name in ALWAYS_COUNTED.into_iter().chain(sickness::kinds()) {
         let total = summary.totals.get(name).copied().unwrap_or_default();
-        assert!(total > 0 || passed < ENOUGH_SEEDS, "no run had any {name}");
+        let is_ruled_out = name == "replayed writes" && forces_several_queues();
+        assert!(
+            total > 0 || is_ruled_out || passed < ENOUGH_SEEDS,
+            "no run had any {name}"
+        );
     }
 }
 

@@ -72,11 +72,16 @@ pub const MOST_QUEUES: usize = 3;
 /// The target's window has 128 commands.
 const MORE_THAN_A_WINDOW: u16 = 132;
 
+/// Then no run has `durability = "replay"`.
+pub fn forces_several_queues() -> bool {
+    env::var_os("ISERD_SEVERAL_QUEUES").is_some()
+}
+
 impl Scenario {
     pub fn of(seed: u64) -> Self {
         let scenario = Self::on_one_queue(seed);
         let rng = &mut Rng::new(seed.rotate_left(32));
-        let is_forced = env::var_os("ISERD_SEVERAL_QUEUES").is_some();
+        let is_forced = forces_several_queues();
         let mut pick = || rng.pick(&[1, 1, 2, 2, 2, MOST_QUEUES][2 * usize::from(is_forced)..]);
         let (queues, target_queues) = (pick(), pick());
         // Replay has only one.
