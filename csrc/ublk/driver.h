@@ -25,7 +25,7 @@
 static inline void ublk_prepare(struct io_uring_sqe *entry, int fd, uint32_t operation, const void *arguments,
 				size_t size)
 {
-	*entry = (struct io_uring_sqe){.opcode = IORING_OP_URING_CMD, .fd = fd};
+	io_uring_prep_rw(IORING_OP_URING_CMD, entry, fd, NULL, 0, 0);
 	entry->cmd_op = operation;
 	memcpy((uint8_t *)entry + offsetof(struct io_uring_sqe, addr3), arguments, size);
 }

@@ -24,8 +24,6 @@ static void destroy(struct ublk_queue *queue)
 	io_uring_queue_exit(&queue->ring);
 	if (queue->descriptors)
 		munmap((void *)queue->descriptors, descriptors_size(UBLK_DEPTH));
-	if (queue->fd >= 0)
-		close(queue->fd);
 	free(queue);
 }
 
@@ -126,7 +124,6 @@ int ublk_open(struct ublk_queue **opened, struct reactor *reactor, struct volume
 		return error;
 	}
 	queue->reactor = reactor;
-	queue->fd = -1;
 	queue->watch.ready = on_ready;
 	queue->poller.poll = queue->poller.arm = on_poll;
 	queue->enter.run = on_enter;
@@ -150,19 +147,24 @@ int ublk_open(struct ublk_queue **opened, struct reactor *reactor, struct volume
 	return 0;
 }
 
-int ublk_fetch(struct ublk_queue *queue, int fd, uint16_t index)
+/* The ring keeps the channel open, which spares each command the look-up of a descriptor. */
+static int connect_channel(struct ublk_queue *queue, int fd, uint16_t index)
 {
-	if (queue->fd >= 0) {
-		close(fd);
-		return EALREADY;
-	}
 	off_t offset = (off_t)(UBLKSRV_CMD_BUF_OFFSET + index * descriptors_size(UBLK_MAX_QUEUE_DEPTH));
 	void *descriptors = mmap(NULL, descriptors_size(UBLK_DEPTH), PROT_READ, MAP_SHARED, fd, offset);
-	queue->fd = fd;
 	if (descriptors == MAP_FAILED)
 		return errno;
 	queue->descriptors = descriptors;
 	queue->index = index;
+	return -io_uring_register_files(&queue->ring, &fd, 1);
+}
+
+int ublk_fetch(struct ublk_queue *queue, int fd, uint16_t index)
+{
+	int error = queue->descriptors ? EALREADY : connect_channel(queue, fd, index);
+	close(fd);
+	if (error)
+		return error;
 	ublk_fetch_all(queue);
 	ublk_enter(queue);
 	return queue->live_tags == UBLK_DEPTH ? 0 : EBUSY;

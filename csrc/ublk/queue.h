@@ -40,7 +40,6 @@ struct ublk_queue {
 	struct task enter, settle, leftover;
 	struct timer retry;
 
-	int fd;
 	uint16_t index;
 	const struct ublksrv_io_desc *descriptors; /* by tag; the kernel writes them */
 

@@ -10,9 +10,10 @@ static inline void queue_command(struct ublk_tag *tag, enum ublk_tag_state state
 	struct io_uring_sqe *entry = io_uring_get_sqe(&queue->ring);
 	INVARIANT(entry);
 	ublk_prepare_io(
-		entry, queue->fd, number,
+		entry, 0, number,
 		(struct ublksrv_io_cmd){
 			.q_id = queue->index, .tag = tag->number, .result = result, .addr = (uintptr_t)data});
+	entry->flags = IOSQE_FIXED_FILE;
 	tag->state = state;
 	list_append(&queue->unsubmitted, &tag->node);
 	task_defer(queue->reactor, &queue->enter);

@@ -15,7 +15,7 @@ use crate::blocking;
 use crate::engine::ublk::{Command, Disk};
 use crate::initiator::Device;
 
-/// An io_uring, and the device's channel.
+/// An io_uring, and for a moment the device's channel.
 const DESCRIPTORS_PER_QUEUE: usize = 2;
 
 /// The claim has found no other opener, and keeps the device from being mounted meanwhile.
