@@ -5,6 +5,7 @@ import re
 
 import pytest
 from harness import INITIATOR, MiB, wait_until
+from harness.attached import FRONTENDS
 from harness.daemon import BINARY, Daemon, export, table
 from harness.lab import Guest, Unavailable
 from harness.machine import Host
@@ -55,8 +56,9 @@ def installed(lab, tmp_path_factory):
 class Site:
     """A booted system whose daemon has attached "data" and "mirror", from a target on the host."""
 
-    def __init__(self, host, lab, installed):
+    def __init__(self, host, lab, installed, frontend):
         self.host = host
+        self.frontend = frontend
         self.system = System(lab.shared, System.new_disk(host.scratch / "system", installed))
         self.boot()
         target = Served(host)
@@ -66,11 +68,14 @@ class Site:
         self.proxy = IscsiProxy(host, target, address=Guest.host_address)
         self.portal = f"iscsi://{self.proxy.address}:{self.proxy.port}/{target.name}"
         self.configure(data=1, mirror=2)
+        if frontend == "ublk":
+            self.run("modprobe ublk_drv; echo ublk_drv >/etc/modules-load.d/ublk.conf")
         self.run("systemctl restart iserd")
         self.wait_for("test -b /dev/iserd/data -a -b /dev/iserd/mirror")
 
     def configure(self, **luns):
-        exports = (export(name, f"{self.portal}/{lun}", attach=True, hold=HOLD) for name, lun in luns.items())
+        keys = {"attach": True, "hold": HOLD, "frontend": self.frontend}
+        exports = (export(name, f"{self.portal}/{lun}", **keys) for name, lun in luns.items())
         config = table("[initiator]", name=INITIATOR) + "".join(exports)
         self.run(f"cat >/etc/iserd/iserd.toml <<'END'\n{config}END")
 
@@ -98,9 +103,9 @@ class Site:
             assert last.cdb[0] in FLUSHES or last.cdb[1] & FUA
 
 
-@pytest.fixture
-def site(host, lab, installed):
-    return Site(host, lab, installed)
+@pytest.fixture(params=FRONTENDS)
+def site(request, host, lab, installed):
+    return Site(host, lab, installed, request.param)
 
 
 def test_a_logical_volume_in_fstab_keeps_its_data_from_boot_to_boot(site):
@@ -177,9 +182,8 @@ def test_power_off_does_not_wait_for_a_disk_that_is_gone(site, fault):
         )
     else:
         site.run("systemctl stop iserd")
-    cause = (
-        "no path for longer than hold" if fault in ("refusing", "silent") else "nothing answers on /dev/nbd"
-    )
+    has_no_path = fault in ("refusing", "silent")
+    cause = "no path for longer than hold" if has_no_path else f"nothing answers on /dev/{site.frontend}"
     assert cause in site.power_off()
 
 
@@ -203,6 +207,9 @@ def test_udev_and_detach_work_under_the_unit(site):
     assert site.run("systemctl is-active dev-iserd-data.device", check=False).out == "inactive\n"
     site.run("rmdir /dev/iserd/data; systemctl restart iserd; systemctl start dev-iserd-data.device")
 
+    site.run("mkfs.ext4 -q -L mine /dev/iserd/data")
+    site.wait_for("test /dev/disk/by-label/mine -ef /dev/iserd/data")
+
     site.run("systemd-run --unit holder -p StandardInput=file:/dev/iserd/mirror sleep infinity")
     site.wait_for("test /proc/$(systemctl show -P MainPID holder)/fd/0 -ef /dev/iserd/mirror")
     refused = site.run("iserd detach mirror", check=False)
@@ -213,4 +220,4 @@ def test_udev_and_detach_work_under_the_unit(site):
     site.run("for name in data mirror; do dd if=/dev/iserd/$name of=/dev/null count=1 iflag=direct; done")
 
     site.run("systemctl stop holder; systemctl reload iserd")
-    assert site.run("ls /dev/iserd").out == ""
+    assert site.run("ls -A /dev/iserd").out == ""
