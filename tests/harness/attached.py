@@ -14,10 +14,8 @@ FRONTENDS = ("nbd", "ublk")
 def load_drivers(guest):
     """Call it before the daemon starts. Devices that the daemon leaves are removed after the test."""
     guest.run("modprobe nbd nbds_max=4; modprobe ublk_drv")
-    guest.cleanup.callback(
-        guest.run,
-        f"for link in /dev/iserd/*; do [[ ! -b $link ]] || {BINARY} disconnect-device $(readlink $link); done",
-    )
+    remove = f"[[ ! -b $link ]] || {BINARY} disconnect-device $(readlink $link)"
+    guest.cleanup.callback(guest.run, f"for link in /dev/iserd/*; do {remove}; done")
 
 
 class Site:

@@ -122,9 +122,14 @@ def test_the_memlock_limit_that_it_asks_for_is_enough(guest, scheme):
         found = doctor(guest, config(guest, section), without("ipc_lock", "sys_resource", memlock=MiB))
         return int(re.search(r"may lock only 1 MiB.*ulimit -l (\d+)", "\n".join(found["problem"]))[1]) << 10
 
-    for section in (str(served), export("data", url)):
-        daemon = Daemon(guest, section, prefix=without("ipc_lock", "sys_resource", memlock=advice(section)))
+    def start(section):
+        return Daemon(guest, section, prefix=without("ipc_lock", "sys_resource", memlock=advice(section)))
+
+    start(str(served))
+    queues = 2 if scheme == "iser" else 1
+    daemon = start(table("[engine]", reactors=2) + export("data", url, queues=queues))
     daemon.wait_up("data")
+    daemon.wait_log("path is up", count=queues)
     assert not daemon.lines("locked memory")
 
 

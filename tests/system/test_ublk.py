@@ -47,6 +47,11 @@ def test_a_mount_on_two_queues_outlasts_a_cut_path_a_crash_and_a_stop(host, gues
                 site.daemon.wait_log("export is attached again", timeout=60)
             first.wait_progress()
             second.wait_progress()
+        # Both of the device's queues then share the export's one.
+        site.daemon.configure(export("data", site.url, **UBLK))
+        site.restart(signal.SIGTERM)
+        first.wait_progress()
+        second.wait_progress()
     guest.run(["umount", folder])
     site.daemon.command("detach", "data")
     host.run(f"{check} {site.disk.path}")
@@ -141,6 +146,25 @@ while True:
         sys.exit(result)
     time.sleep(0.2)
 """
+
+
+def test_a_device_whose_export_is_gone_is_detached_unless_it_has_data_to_write(host, guest):
+    site = Site(host, guest, prefix=["setpriv", "--bounding-set", "-sys_ptrace"], hold="forever", **UBLK)
+    writer = guest.spawn(
+        f"exec 3>{LINK}; head -c 4096 /dev/zero | tr '\\0' x >&3; echo dirty >&2; exec sleep 600"
+    )
+    writer.wait_log("dirty")
+    site.daemon.configure()
+    site.restart(signal.SIGTERM)
+    assert "has I/O that is being held" in site.daemon.command("detach", "data", check=False).log
+
+    site.daemon.reload(export("data", site.url, hold="forever", **UBLK))
+    writer.kill()
+    assert site.disk.read(0, 4096) == b"x" * 4096
+    site.daemon.configure()
+    site.restart(signal.SIGKILL)
+    site.daemon.command("detach", "data")
+    guest.run("test -z $(ls -A /dev/iserd); while compgen -G '/dev/ublk[bc][0-9]*'; do sleep 0.1; done")
 
 
 def test_what_keeps_ublk_from_working_is_named(host, guest):
