@@ -3,7 +3,7 @@
 # BENCHES chooses among the scripts; BENCH_ROUNDS and BENCH_SECONDS set the length of each comparison.
 # BENCH_LOGS names a folder in which to keep the logs.
 
-BENCHES ?= compare instructions verbs scale neighbours faults
+BENCHES ?= compare instructions verbs mounted scale neighbours faults
 
 build/bench/%: benches/%.c
 	@mkdir -p $(@D)
@@ -21,7 +21,7 @@ bench:
 BENCH_BUILD := $(if $(ISERD),,release)
 BENCH_BINARY := ISERD="$(or $(ISERD),$${CARGO_TARGET_DIR:-target}/release/iserd)"
 
-.PHONY: bench-counts bench-faults bench-neighbours bench-versus
+.PHONY: bench-counts bench-faults bench-mounted bench-neighbours bench-versus
 
 # Prints counts for each I/O over verbs, and changes no page.
 bench-counts: $(BENCH_BUILD) lab cards
@@ -30,6 +30,10 @@ bench-counts: $(BENCH_BUILD) lab cards
 # iserd beside dm-multipath. With FAULTS='hung mute' it runs only those, and changes no page.
 bench-faults: $(BENCH_BUILD) lab build/bench/paced
 	@$(BENCH_BINARY) benches/faults.py $(FAULTS)
+
+# Attached devices beside the kernel's iSER initiator. MODES=counted or MODES=timed runs only that half.
+bench-mounted: $(BENCH_BUILD) lab
+	@$(BENCH_BINARY) benches/mounted.py $(MODES)
 
 # A light client beside a flooding neighbour, and beside a hung one.
 bench-neighbours: $(BENCH_BUILD)
