@@ -114,7 +114,8 @@ def test_devices_the_module_and_privileges(guest):
 @pytest.mark.parametrize("scheme", ["iser", "srp"])
 def test_the_memlock_limit_that_it_asks_for_is_enough(guest, scheme):
     guest.rdma("rxe")
-    served = Served(guest, scheme, allow=["*"], srp_guid="0x0002c90300a1b2c4")
+    queues = 2 if scheme == "iser" else 1
+    served = Served(guest, scheme, allow=["*"], srp_guid="0x0002c90300a1b2c4", queues=queues)
     served.add(size=MiB)
     url = served.url() if scheme == "iser" else f"{served.portal()}/0002c90300a1b2c4/1"
 
@@ -123,11 +124,11 @@ def test_the_memlock_limit_that_it_asks_for_is_enough(guest, scheme):
         return int(re.search(r"may lock only 1 MiB.*ulimit -l (\d+)", "\n".join(found["problem"]))[1]) << 10
 
     def start(section):
+        section = table("[engine]", reactors=2) + section
         return Daemon(guest, section, prefix=without("ipc_lock", "sys_resource", memlock=advice(section)))
 
     start(str(served))
-    queues = 2 if scheme == "iser" else 1
-    daemon = start(table("[engine]", reactors=2) + export("data", url, queues=queues))
+    daemon = start(export("data", url, queues=queues))
     daemon.wait_up("data")
     daemon.wait_log("path is up", count=queues)
     assert not daemon.lines("locked memory")

@@ -179,7 +179,8 @@ pub fn check_memlock(report: &mut Report, config: &Config, paths: usize, process
             .listen
             .iter()
             .filter(|portal| portal.transport.uses_verbs());
-        listeners.count() * target.allow.len()
+        // An initiator has a session for each of its own queues, and is taken to have as many.
+        listeners.count() * target.allow.len() * target.queues.min(config.engine.reactors)
     };
     let served: usize = config.targets.iter().map(sessions).sum();
     let need =
