@@ -108,6 +108,8 @@ struct block_paths {
 void block_path_submit(struct block_paths *paths, uint32_t index, struct block_command *block);
 /* The same for a command that reads the first `length` bytes of the page in which the disk names itself. */
 void block_path_identify(struct block_paths *paths, uint32_t index, struct block_command *block);
+/* The same for a command that does nothing. Its answer brings what the disk has to report on this path. */
+void block_path_test(struct block_paths *paths, uint32_t index, struct block_command *block);
 /* How many commands the path's link has queued or sent, for any disk. Only on a path that is up. */
 uint32_t block_path_load(struct block_paths *paths, uint32_t index);
 /* Takes the path down, if it is up. Its commands end with BLOCK_RESEND unless the link fails them. */

@@ -114,7 +114,7 @@ static inline struct scsi_path_command *begin_command(struct block_paths *paths,
 void block_path_identify(struct block_paths *paths, uint32_t index, struct block_command *block)
 {
 	struct scsi_path_command *command = begin_command(paths, index, block);
-	/* Like that one, it may end early. What it leaves out reads as zeroes. */
+	/* Like GET LBA STATUS, it may end early. What it leaves out reads as zeroes. */
 	block->op = BLOCK_STATUS;
 	memset(block->data, 0, block->length);
 	set_data(&command->scsi, ISERD_IO_OTHER, SCSI_DATA_IN, (uint32_t)block->length);
@@ -122,6 +122,15 @@ void block_path_identify(struct block_paths *paths, uint32_t index, struct block
 	command->scsi.cdb[1] = VITAL_PRODUCT_DATA;
 	command->scsi.cdb[2] = DEVICE_IDENTIFICATION;
 	put_be16(command->scsi.cdb + 3, (uint16_t)block->length);
+	scsi_link_submit(command->path->link, &command->scsi);
+}
+
+void block_path_test(struct block_paths *paths, uint32_t index, struct block_command *block)
+{
+	struct scsi_path_command *command = begin_command(paths, index, block);
+	block->op = BLOCK_STATUS;
+	set_data(&command->scsi, ISERD_IO_OTHER, SCSI_NO_DATA, 0);
+	command->scsi.cdb[0] = SCSI_TEST_UNIT_READY;
 	scsi_link_submit(command->path->link, &command->scsi);
 }
 

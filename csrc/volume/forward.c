@@ -43,7 +43,7 @@ void forward_return(struct volume_request *request)
 static struct group_member *find_routed(const struct group_member *own)
 {
 	struct volume_group *group = own->group;
-	uint32_t routed = group->routed;
+	uint32_t routed = group_routed(own);
 	for (uint32_t step = 1; step < group->size; step++)
 		if (routed & 1U << (own->index + step) % group->size)
 			return &group->members[(own->index + step) % group->size];
@@ -108,8 +108,6 @@ void forward_receive(struct volume_queue *queue, struct volume_request *request)
 	if (request->home == volume->member) {
 		request->home = NULL;
 		queue->forwarded--;
-	} else if (volume->args.swaps_silently) {
-		swap_check_after_pause(queue);
 	}
 	request->queue = queue;
 	request->volume = volume;

@@ -26,6 +26,8 @@ static void read_mail(struct task *task)
 
 	if (news & NEWS_RANGES)
 		writers_recheck(volume);
+	if (news & NEWS_POLL)
+		shared_flush_poll(&volume->queue);
 	if (news & NEWS_LOST_WRITES)
 		volume->changed(volume);
 	if (news & NEWS_OBSTACLES || volume->closing)
@@ -73,21 +75,16 @@ void group_publish_routes(struct volume_queue *queue)
 	struct group_member *member = queue->volume->member;
 	if (!member)
 		return;
-	struct volume_group *group = member->group;
-	uint32_t own = 1U << member->index;
-	_Atomic uint32_t *const sets[] = {&group->routed, &group->holding};
-	bool is_routed = queue->best && !queue->is_bypassed;
-	const bool is_in[] = {is_routed, !is_routed && !queue->hold_expired && !queue->volume->closing};
-	bool has_changed = false;
-	/* It joins one set before it leaves the other, so that no member sees it in neither and gives up. */
-	for (size_t set = 0; set < ARRAY_SIZE(sets); set++)
-		if (is_in[set] && !(*sets[set] & own))
-			has_changed |= !(atomic_fetch_or(sets[set], own) & own);
-	for (size_t set = 0; set < ARRAY_SIZE(sets); set++)
-		if (!is_in[set] && *sets[set] & own)
-			has_changed |= atomic_fetch_and(sets[set], ~own) & own;
-	if (has_changed)
+	uint64_t routed = 1ULL << member->index, holding = routed << 32;
+	uint64_t now = queue->best && !queue->is_bypassed                ? routed
+		       : !queue->hold_expired && !queue->volume->closing ? holding
+									 : 0;
+	/* Only this thread changes these two bits, and it changes them at once. */
+	uint64_t changed = (member->group->serving & (routed | holding)) ^ now;
+	if (changed) {
+		member->group->serving ^= changed;
 		group_tell(member, ALL_QUEUES, NEWS_OBSTACLES);
+	}
 }
 
 static struct volume_group *create(uint64_t key, uint32_t size)
@@ -153,8 +150,10 @@ bool group_leave(struct volume *volume)
 	struct volume_group *group = member->group;
 	pthread_mutex_lock(&group->lock);
 	bool may_leave = !member->is_posted;
-	if (may_leave)
+	if (may_leave) {
 		member->volume = NULL;
+		member->poll_answered = UINT64_MAX;
+	}
 	pthread_mutex_unlock(&group->lock);
 	if (!may_leave)
 		return false;

@@ -3,7 +3,8 @@
  * holds all that they share:
  *
  * - the order of overlapping writes (ranges.h), and the writes in doubt (shared_doubts.c);
- * - the counts of writes that are unflushed or lost, so that a flush on any queue answers for all;
+ * - the counts of writes that are unflushed or lost, so that a flush on any queue answers for all
+ *   (shared_flush.c);
  * - which queues have a route, so that one without can pass its requests to another (forward.c).
  *
  * A read on a queue that has a route touches none of this.
@@ -17,13 +18,16 @@ enum group_news {
 	NEWS_RANGES = 1,      /* a claim that they waited for has been released */
 	NEWS_OBSTACLES = 2,   /* parked requests may be able to go on, or must fail */
 	NEWS_LOST_WRITES = 4, /* volume_has_lost_write may have changed */
+	NEWS_POLL = 8,        /* a flush awaits shared_flush_poll */
 };
 
 #define ALL_QUEUES UINT32_MAX
 
 struct group_member {
-	/* The volume's `writes_done`, for the others to read. */
+	/* Its own thread writes these, for the others to read. */
 	alignas(CACHE_LINE) _Atomic uint64_t writes_done;
+	_Atomic uint64_t writes_polled, poll_answered; /* as of its last poll */
+	_Atomic uint32_t flushes;                      /* whose answer it has not acted on */
 	struct volume_group *group;
 	uint32_t index;
 
@@ -48,10 +52,12 @@ struct volume_group {
 	/* Written seldom, and read for each write. */
 	uint32_t size;
 	_Atomic uint64_t doubts_until; /* the latest expiry */
-	_Atomic uint32_t routed,
-		holding; /* sets of queues: with a route in use; without, but within `hold` */
+	/* Two sets of queues: in the low half those with a route in use, in the high half those within
+	 * `hold`. */
+	_Atomic uint64_t serving;
 
 	alignas(CACHE_LINE) struct write_counts counts;
+	_Atomic uint64_t polls;
 	pthread_mutex_t lock;
 	struct shared_doubt *doubts;
 	uint32_t doubt_count, doubt_room;
@@ -85,6 +91,13 @@ uint64_t shared_doubts_expiry(const struct volume_request *request);
 /* The volume's writes on this link can no longer land. */
 void shared_doubts_fenced(const struct volume *volume, uint64_t link);
 
+/* shared_flush.c */
+/* For the piece of a flush that has succeeded. If true, it waits for other queues, and then succeeds again.
+ */
+bool shared_flush_waits(struct piece *flush);
+void shared_flush_resume(struct volume_queue *queue);
+void shared_flush_poll(struct volume_queue *queue);
+
 /* forward.c */
 /* The piece has failed, and its queue has no other route to try. */
 void forward_begin_bypass(const struct piece *piece);
@@ -117,5 +130,11 @@ static inline bool volume_has_unflushed_writes(const struct volume *volume)
 /* Whether any queue has a route, or still waits for one. */
 static inline bool group_may_serve(const struct group_member *member)
 {
-	return member->group->routed | member->group->holding;
+	return member->group->serving;
+}
+
+/* The set of queues that have a route in use. */
+static inline uint32_t group_routed(const struct group_member *member)
+{
+	return (uint32_t)member->group->serving;
 }

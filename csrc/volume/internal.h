@@ -31,7 +31,7 @@ struct route *routes_least_loaded(struct volume_queue *queue);
 void routes_confirm(struct volume_queue *queue, struct route *route);
 
 /* swap_check.c */
-/* Before each new request, if the volume has `swaps_silently`. */
+/* Before a request sends anything, if the volume has `swaps_silently`. */
 void swap_check_after_pause(struct volume_queue *queue);
 /* For a piece that has ended ahead of its route's check. Its `done` runs again later. */
 void swap_check_keep(struct piece *piece, const struct block_result *result);
@@ -125,6 +125,7 @@ enum piece_action {
 	PIECE_RESEND, /* at once, and without counting a retry */
 	PIECE_RETRY,  /* after a pause, and within a bound */
 	PIECE_FAIL,   /* the request's error is set */
+	PIECE_WAIT,   /* it has not ended yet, and its `done` runs again */
 };
 
 /* Notes what the result says about the disk, and decides what becomes of the piece's range. */

@@ -101,6 +101,8 @@ static enum piece_action on_success(struct piece *piece)
 			piece->request->retries.has_flush_error ? on_flush_after_error(piece) : PIECE_DONE;
 		if (action != PIECE_DONE)
 			return action;
+		if (shared_flush_waits(piece))
+			return PIECE_WAIT;
 		/* Another flush may have taken the error that this one should have met. */
 		if (piece->request->volume->counts->suspected)
 			return PIECE_RETRY;

@@ -56,7 +56,7 @@ static inline void send_piece(struct piece *piece, enum block_op op, uint8_t *da
 			      : args->spread     ? routes_least_loaded(queue)
 						 : queue->best;
 	piece->route = route;
-	piece->sent_at = queue->reactor->now;
+	piece->sent_at = queue->active_at = queue->reactor->now;
 	piece->is_ahead_of_check = route->unconfirmed;
 	list_append(&route->pieces, &piece->in_route);
 	piece->command.urgent = is_retry;
@@ -105,7 +105,13 @@ static void use_scratch(struct piece *piece)
 
 __attribute__((noinline)) static void end_with_result(struct piece *piece, const struct block_result *result)
 {
+	struct group_member *member = piece->request->volume->member;
+	bool is_answer_to_flush = piece->command.op == BLOCK_FLUSH && !piece->poll;
 	enum piece_action action = outcome_apply(piece, result);
+	if (member && is_answer_to_flush)
+		member->flushes--;
+	if (action == PIECE_WAIT)
+		return;
 	if (piece->scratch.data && action == PIECE_DONE)
 		use_scratch(piece);
 	else
@@ -256,6 +262,9 @@ __attribute__((noinline)) static bool issue_any(struct volume_request *request)
 	} else if (op == BLOCK_FLUSH) {
 		request->covers = volume_writes_done(volume);
 		piece->times_turned_off = volume->cache.times_turned_off;
+		piece->poll = 0;
+		if (volume->member)
+			volume->member->flushes++;
 		send_piece(piece, op, NULL);
 	} else {
 		send_piece(piece, op == BLOCK_ZERO && plan.method == METHOD_TRANSFER ? BLOCK_WRITE : op,

@@ -144,6 +144,8 @@ static inline bool may_issue(const struct volume_request *request)
 void request_advance(struct volume_request *request)
 {
 	bool has_pieces = true;
+	if (unlikely(request->volume->args.swaps_silently))
+		swap_check_after_pause(request->queue);
 	while (likely(has_pieces) && may_issue(request))
 		has_pieces = piece_issue(request);
 	if (likely(request->pieces))
@@ -208,7 +210,9 @@ static inline bool conclude_pass(struct volume_request *request)
 	if (request->cursor < request->end)
 		return false;
 	if (request->op == BLOCK_FLUSH) {
-		request->block.error = journal_flushed(volume, request->covers);
+		/* A write's own flush has polled no queue for lost writes, so a drain must still flush. */
+		bool counts = !volume->member || request->block.op == BLOCK_FLUSH;
+		request->block.error = journal_flushed(volume, counts ? request->covers : 0);
 	} else if (request->commit == COMMIT_BY_FLUSH) {
 		request->op = BLOCK_FLUSH;
 		request->cursor = request->start;
@@ -232,11 +236,12 @@ static int reason_to_give_up(const struct volume_request *request)
 	const struct volume *volume = request->volume;
 	if (volume->closing)
 		return ESHUTDOWN;
+	if (!queue->best && !volume->member)
+		return queue->hold_expired || volume->args.refuse_waits ? EIO : 0;
 	if (!queue->best) {
-		bool is_hopeless =
-			volume->member ? !group_may_serve(volume->member) || request->retries.has_flush_error
-				       : queue->hold_expired;
-		return is_hopeless || volume->args.refuse_waits ? EIO : 0;
+		bool may_be_served = volume->args.refuse_waits ? group_routed(volume->member)
+							       : group_may_serve(volume->member);
+		return may_be_served && !request->retries.has_flush_error ? 0 : EIO;
 	}
 	bool is_refused =
 		volume->journal.next ? volume->journal.retries.are_exhausted : journal_forbids_read(request);
@@ -353,8 +358,6 @@ inline int volume_check(struct volume *volume, const struct block_request *reque
 void volume_submit(struct volume_queue *queue, struct volume_request *request)
 {
 	struct volume *volume = queue->volume;
-	if (unlikely(volume->args.swaps_silently))
-		swap_check_after_pause(queue);
 	request->block.error = volume_check(volume, &request->block);
 	prepare(queue, request, FROM_CLIENT);
 	if (unlikely(request->block.error || request->start == request->end)) {

@@ -149,6 +149,8 @@ struct piece {
 	struct buffer scratch;     /* for a partial block, the path's list, or data from outside the arena */
 	uint64_t epoch;            /* the volume's, when the piece was cut */
 	uint32_t times_turned_off; /* for a flush: the cache's, when it was sent */
+	uint32_t polled;           /* for a flush: the queues whose poll it awaits */
+	uint64_t poll;             /* that poll's number, or 0 if it has asked for none */
 	bool is_ahead_of_check;    /* a read on an unconfirmed route; see swap_check.c */
 	const struct block_result *unchecked; /* its answer, while that waits for the check */
 };

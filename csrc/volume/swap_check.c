@@ -94,17 +94,17 @@ static bool send_check(struct volume_queue *queue, struct route *route)
 
 void swap_check_after_pause(struct volume_queue *queue)
 {
-	if (!queue->requests && queue->reactor->now - queue->active_at >= LONGEST_TRUSTED_PAUSE) {
-		for_each_route(route, queue) {
-			if (!route->up || route->unconfirmed)
-				continue;
-			route->unconfirmed = true;
-			if (!send_check(queue, route))
-				queue->volume->invalidated(queue->volume, route->index);
-		}
-		routes_reconsider(queue);
-	}
+	if (queue->pieces || queue->reactor->now - queue->active_at < LONGEST_TRUSTED_PAUSE)
+		return;
 	queue->active_at = queue->reactor->now;
+	for_each_route(route, queue) {
+		if (!route->up || route->unconfirmed)
+			continue;
+		route->unconfirmed = true;
+		if (!send_check(queue, route))
+			queue->volume->invalidated(queue->volume, route->index);
+	}
+	routes_reconsider(queue);
 }
 
 void volume_set_identity_page(struct volume_queue *queue, uint32_t index, const uint8_t *page, size_t size)

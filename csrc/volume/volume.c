@@ -65,6 +65,7 @@ static void on_kick(struct task *task)
 	struct volume *volume = queue->volume;
 	swap_check_resend_stranded(queue);
 	forward_review_bypass(queue);
+	shared_flush_resume(queue);
 	journal_replay_if_due(volume);
 	request_resume_parked(queue);
 	share_kick(queue);
@@ -116,6 +117,7 @@ int volume_init(struct volume *volume, struct peer *peer, struct block_paths *pa
 	*queue = (struct volume_queue){
 		.volume = volume, .peer = peer, .reactor = peer->reactor, .paths = paths};
 	list_init(&queue->parked);
+	list_init(&queue->polling);
 	list_init(&queue->clients);
 	queue->kick_task.run = on_kick;
 	queue->kick_timer.fire = on_kick_timer;
@@ -176,7 +178,8 @@ void volume_close(struct volume *volume)
 	volume->closing = true;
 	for_each_route(route, &volume->queue) {
 		/* A test on a mute route would otherwise keep the volume until it times out. */
-		if (route->up && (route->test.in_flight || route->swap_check.is_awaited))
+		if (route->up && (route->test.in_flight || route->swap_check.is_awaited ||
+				  route == volume->queue.poll.route))
 			block_path_withdraw(volume->queue.paths, route->index);
 		block_path_close(volume->queue.paths, route->index);
 	}

@@ -25,6 +25,14 @@ struct problems {
 	struct problem_log logs[ISERD_EXPORT_CAUSES];
 };
 
+/* A command that another queue's flush has asked for. See shared_flush.c. */
+struct flush_poll {
+	struct route *route; /* NULL unless it is in flight */
+	bool is_wanted;      /* another one is to follow */
+	uint64_t number, writes;
+	struct block_command command;
+};
+
 struct volume_queue {
 	struct volume *volume;
 	struct peer *peer;
@@ -35,7 +43,7 @@ struct volume_queue {
 	struct route *best; /* NULL if no route is up */
 	uint8_t carriers;   /* the routes that get new commands: `best`, and those as good */
 	uint8_t avoided;    /* the other routes that are sick */
-	uint32_t tests;     /* test READs and swap checks in flight */
+	uint32_t tests;     /* test READs, swap checks and polls in flight */
 	uint64_t test_offset;
 	uint64_t next_probe_at;
 	struct timer tick; /* runs while there are requests, problems or routes to check */
@@ -45,7 +53,7 @@ struct volume_queue {
 	bool is_bypassed; /* it has a route, but other queues serve its requests for now; see forward.c */
 	/* A route that would be used is unconfirmed; and every such route takes reads meanwhile. */
 	bool confirming, reads_ahead;
-	uint64_t active_at; /* the last request; kept only with `swaps_silently` */
+	uint64_t active_at; /* when it last sent a piece, or a route was confirmed */
 
 	uint32_t requests, pieces;
 	uint32_t forwarded; /* its requests that other queues have now */
@@ -57,6 +65,9 @@ struct volume_queue {
 	struct list clients;
 	struct share share;
 	struct iserd_volume_stats stats;
+
+	struct list polling; /* the pieces of flushes that have succeeded, and await polls */
+	struct flush_poll poll;
 };
 
 /* A replay starts over whenever a path goes down, so it has a bound of its own. It is reset at its end. */

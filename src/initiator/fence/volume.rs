@@ -122,6 +122,7 @@ impl VolumeFences {
                     let fence = Fence::new(Some(proof), Instant::now() + quarantine_left);
                     let origin = Some((self.peers[queue].clone(), used.origin));
                     let set = (context.in_doubt).insert(record, ranges, fence, path.entry, origin);
+                    path.session.require_login_after(login.number);
                     // Both come before `used` is dropped, which lets the session log in again.
                     set.set_session(path.session);
                     set.offer_portals(&disk.config.name, &self.routes);

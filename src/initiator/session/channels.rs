@@ -11,6 +11,17 @@ use tokio::sync::watch;
 use super::{LoginInfo, LoginNumber, Session, SessionState, Signals};
 use crate::initiator::Failure;
 
+impl Session {
+    /// Writes of this login are in doubt. A further queue on SRP then has the first log in again, unless
+    /// it has since. That interrupts every queue, so it is done only for a fence.
+    pub(in crate::initiator) fn require_login_after(&self, lost: LoginNumber) {
+        if self.queue > 0 && self.portal.transport.is_srp() {
+            let outdated = &self.first_queue().signals.outdated;
+            outdated.send_modify(|known| *known = lost.max(*known));
+        }
+    }
+}
+
 /// The first queue's session, as another queue's task sees it.
 pub struct FirstChannel {
     state: watch::Receiver<SessionState>,
@@ -32,12 +43,6 @@ impl FirstChannel {
 
     pub fn is_at(&self, number: LoginNumber) -> bool {
         self.current().is_some_and(|login| login.number == number)
-    }
-
-    /// Has it log in again, unless it has since this login.
-    pub fn outdate(&self, number: LoginNumber) {
-        let raise = |known: &mut LoginNumber| *known = number.max(*known);
-        self.signals.outdated.send_modify(raise);
     }
 
     /// Waits for a login that is not outdated. `waiting` is told why there is none, whenever that is known.

@@ -284,10 +284,6 @@ impl SessionTask {
         first: &FirstChannel,
         peer: &Peer,
     ) -> Result<(LoggedIn, LoginNumber), Failure> {
-        // That interrupts every queue, so it is done only for a fence.
-        if (self.subscribers.borrow().iter()).any(|fence| !fence.logins.is_closed()) {
-            first.outdate(self.last_login);
-        }
         let login = first.login(|cause| self.report_down(&cause)).await;
         let mut logged_in = self.login.run(peer).await?;
         if !first.is_at(login.number) {

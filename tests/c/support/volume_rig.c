@@ -203,6 +203,8 @@ static void run(struct volume_rig *rig, struct scsi_command *command)
 	uint64_t offset = (is_short ? get_be32(range) : get_be64(range)) * args->block_size;
 	uint64_t length = (uint64_t)(is_short ? get_be16(cdb + 7) : get_be32(range + 8)) * args->block_size;
 	rig->commands[cdb[0]]++;
+	if (cdb[0] == SCSI_TEST_UNIT_READY)
+		return;
 	if (cdb[0] == SCSI_SYNCHRONIZE_CACHE_10) {
 		memcpy(rig->stable, rig->disk, RIG_DISK_SIZE);
 		return;

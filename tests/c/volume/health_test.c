@@ -301,6 +301,9 @@ static void a_probe_that_hangs_on_one_path_holds_no_request_for_long(void **stat
 	volume_rig_connect(sick.rig, 1);
 	sick.paths[0].served = 0;
 	sick_rig_run(&sick, 4 * SECOND);
+	/* The wait was another pause for the good path. */
+	volume_rig_connect(sick.rig, 1);
+	sick_rig_run(&sick, SECOND / 10);
 	assert_ended(&read, 0);
 	assert_int_equal(sick.paths[0].served, 0);
 	sick_rig_destroy(&sick);

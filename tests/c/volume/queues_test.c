@@ -99,11 +99,13 @@ static void a_write_in_doubt_locks_its_blocks_on_every_queue(void **state)
 	(void)state;
 	for (uint32_t link = 0; link < 2; link++) {
 		struct rig_request lost, later;
-		/* It fails with its link, and so gives up its claim. */
+		/* It fails while no queue has a route, and so gives up its claim. */
 		one->volume.args.refuse_waits = true;
 		volume_rig_submit(one, &lost, BLOCK_WRITE, 0, 512, data);
+		volume_rig_route(other, 0, NULL);
 		volume_rig_cut(one, link);
 		assert_ended(&lost, EIO);
+		volume_rig_connect(other, 0);
 		volume_rig_submit(other, &later, BLOCK_WRITE, 0, 512, data);
 		advance(29 * SECOND);
 		assert_int_equal(serve(other), 0);
@@ -127,10 +129,57 @@ static void a_flush_covers_the_writes_of_every_queue(void **state)
 	serve(one);
 	volume_rig_submit(other, &flush, BLOCK_FLUSH, 0, 0, NULL);
 	assert_int_equal(serve(other), 1);
+	assert_int_equal(serve(one), 1);
+	assert_ended(&flush, 0);
+	volume_rig_submit(other, &flush, BLOCK_FLUSH, 0, 0, NULL);
+	serve(other);
 	assert_ended(&flush, 0);
 	volume_drain(&one->volume);
 	assert_int_equal(serve(one), 0);
 	assert_true(one->drained);
+}
+
+static void a_flush_meets_a_deferred_error_that_waits_on_another_queue(void **state)
+{
+	(void)state;
+	struct rig_request write, flush;
+	volume_rig_submit(one, &write, BLOCK_WRITE, 0, 512, data);
+	serve(one);
+	volume_rig_submit(other, &flush, BLOCK_FLUSH, 0, 0, NULL);
+	serve(other);
+	assert_false(flush.done);
+	volume_rig_check(one, (uint8_t[]){0x73, SCSI_MEDIUM_ERROR, 0x0c, 0}, 4);
+	settle();
+	assert_ended(&flush, EIO);
+}
+
+static void another_disk_on_one_path_fails_no_request_that_another_queue_can_serve(void **state)
+{
+	(void)state;
+	struct rig_request read;
+	one->volume.args.refuse_waits = other->volume.args.refuse_waits = true;
+	volume_rig_cut(one, 0);
+	volume_rig_submit(one, &read, BLOCK_READ, 0, 512, data);
+	serve(other);
+	assert_ended(&read, 0);
+	volume_rig_cut(other, 0);
+	volume_rig_submit(one, &read, BLOCK_READ, 0, 512, data);
+	assert_ended(&read, EIO);
+}
+
+static void a_write_that_has_waited_for_another_queue_checks_for_a_swap(void **state)
+{
+	(void)state;
+	struct rig_request first, second;
+	other->volume.args.swaps_silently = true;
+	volume_rig_submit(one, &first, BLOCK_WRITE, 0, 512, data);
+	volume_rig_submit(other, &second, BLOCK_WRITE, 0, 512, data);
+	advance(SECOND);
+	serve(one);
+	assert_int_equal(serve(other), 0);
+	assert_int_equal(other->invalidations, 1);
+	volume_rig_connect(other, 0);
+	assert_int_equal(serve(other), 1);
 }
 
 static void the_queue_that_drains_last_flushes_last(void **state)
@@ -172,8 +221,12 @@ static void a_write_that_awaits_its_flush_is_repeated_if_another_queue_took_the_
 	volume_rig_submit(one, &write, BLOCK_WRITE, 0, 512, data);
 	volume_rig_run(one, 0, volume_rig_pending(one, 0));
 	volume_rig_submit(other, &flush, BLOCK_FLUSH, 0, 0, NULL);
+	/* The other queue's reactor is slow, and reads its earlier answer later. */
+	volume_rig_serve(one, 0);
+	assert_false(write.done);
 	volume_rig_refuse(other, SCSI_MEDIUM_ERROR, 0x0c, 0);
 	assert_ended(&flush, EIO);
+	serve(other);
 	serve(one);
 	assert_ended(&write, 0);
 	assert_int_equal(one->commands[SCSI_WRITE_10], 2);
@@ -304,6 +357,9 @@ int main(void)
 		queues_test(other_blocks_and_reads_do_not_wait),
 		queues_test(a_write_in_doubt_locks_its_blocks_on_every_queue),
 		queues_test(a_flush_covers_the_writes_of_every_queue),
+		queues_test(a_flush_meets_a_deferred_error_that_waits_on_another_queue),
+		queues_test(another_disk_on_one_path_fails_no_request_that_another_queue_can_serve),
+		queues_test(a_write_that_has_waited_for_another_queue_checks_for_a_swap),
 		queues_test(the_queue_that_drains_last_flushes_last),
 		queues_test(a_lost_write_fails_the_next_flush_of_any_queue_once),
 		queues_test(a_write_that_awaits_its_flush_is_repeated_if_another_queue_took_the_error),

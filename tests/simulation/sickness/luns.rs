@@ -206,10 +206,12 @@ impl SickRun<'_> {
             let count = most_passed.get();
             return Err(format!("LUN {lun}: {count} later requests passed a refused one").into());
         }
-        // The first round finds the limit. After that only an attempt to raise the depth is refused.
+        // The first round finds the limit. After that only an attempt to raise the depth is refused, and
+        // each queue makes its own.
         let symptoms = over.await?;
         let (served, refused) = (symptoms.held, symptoms.refused);
-        if checks && refused > u64::from(DEPTH) + served / 2 {
+        let attempts = served / 2 * self.world.scenario.queues as u64;
+        if checks && refused > u64::from(DEPTH) + attempts {
             return Err(
                 format!("LUN {lun} had to refuse {refused} commands to serve {served}").into(),
             );

@@ -63,6 +63,9 @@ impl SickRun<'_> {
         if scenario.shortage == Some(Shortage::Tags) {
             kind = FULL_TAGS;
             self.progress(0).allow(self.duration, RECLAIM);
+        } else if scenario.queues > 1 {
+            // Reads that time out move to another queue, and fill its window when LUN 0 is under way.
+            self.progress(0).allow(self.duration, OVERDUE);
         }
         let until = Instant::now() + self.duration;
         let healthy = async {
