@@ -3,7 +3,7 @@
 # BENCHES chooses among the scripts; BENCH_ROUNDS and BENCH_SECONDS set the length of each comparison.
 # BENCH_LOGS names a folder in which to keep the logs.
 
-BENCHES ?= compare instructions verbs mounted scale neighbours faults
+BENCHES ?= compare instructions verbs mounted queues scale neighbours faults
 
 build/bench/%: benches/%.c
 	@mkdir -p $(@D)
@@ -12,7 +12,7 @@ build/bench/%: benches/%.c
 .PHONY: bench
 bench:
 	@packaging/setup test bench
-	@$(MAKE) release lab build/bench/floor build/bench/paced
+	@$(MAKE) release lab build/bench/floor build/bench/null_peer build/bench/paced
 	@set -e; for script in $(BENCHES); do \
 		ISERD="$${CARGO_TARGET_DIR:-target}/release/iserd" benches/$$script.py; \
 	done

@@ -1,4 +1,5 @@
-//! Latency at depth 1 by transport and size, through NBD and without it, and the engine's own cost.
+//! Latency at depth 1 by transport and size, through NBD and without it, the engine's own cost, and
+//! what a second queue adds.
 //!
 //! Target and initiator run in this process. The LUN is a file on tmpfs.
 
@@ -8,7 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::measurement::WallTime;
+use criterion::{BenchmarkGroup, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use iserd::config::Config;
 use iserd::engine::{Engine, LoadArgs};
 use iserd::initiator::{self, Device, LocalInitiator};
@@ -22,7 +24,7 @@ const GUID: &str = "0002c90300a1b2c4";
 const LUN_SIZE: u64 = 64 << 20;
 const SIZES: [u32; 3] = [4 << 10, 64 << 10, 1 << 20];
 
-fn config(folder: &Path, scheme: &str) -> Config {
+fn config(folder: &Path, scheme: &str, queues: u32) -> Config {
     let port = TcpListener::bind("127.0.0.1:0")
         .and_then(|free| free.local_addr())
         .expect("a free port");
@@ -34,17 +36,20 @@ fn config(folder: &Path, scheme: &str) -> Config {
     let text = format!(
         r#"
         state_dir = "state"
+        engine.reactors = 2
         nbd.listen = ["unix:{socket}"]
 
         [[export]]
         name = "disk"
         paths = ["{scheme}://{port}/{name}/1"]
+        queues = {queues}
 
         [[target]]
         name = "{TARGET}"
         srp_guid = "0x{GUID}"
         listen = ["{scheme}://{port}"]
         allow = ["*"]
+        queues = {queues}
         lun = [{{ id = 1, path = "disk" }}]
         "#,
         socket = folder.join("nbd").display(),
@@ -67,9 +72,9 @@ struct Stack {
 }
 
 impl Stack {
-    async fn start(scheme: &str, in_memory: bool) -> Self {
+    async fn start(scheme: &str, in_memory: bool, queues: u32) -> Self {
         let folder = TempDir::new_in("/dev/shm").expect("a folder on tmpfs");
-        let config = config(folder.path(), scheme);
+        let config = config(folder.path(), scheme, queues);
         let engine = if in_memory {
             Engine::in_memory()
         } else {
@@ -100,7 +105,7 @@ impl Stack {
         }
     }
 
-    /// The time that `count` random requests take.
+    /// The time that `count` random requests on each queue take.
     async fn time(&self, count: u64, size: u32, depth: u32, writes: bool) -> Duration {
         let load = LoadArgs {
             duration: u64::MAX,
@@ -162,7 +167,7 @@ fn runtime() -> Runtime {
 fn by_transport(criterion: &mut Criterion) {
     let runtime = runtime();
     for scheme in ["iser+tcp", "srp+tcp", "iscsi"] {
-        let stack = runtime.block_on(Stack::start(scheme, false));
+        let stack = runtime.block_on(Stack::start(scheme, false, 1));
         let socket = stack.folder.path().join("nbd");
         let connected =
             runtime.block_on(runtime.spawn_blocking(move || NbdClient::connect(&socket)));
@@ -187,19 +192,36 @@ fn by_transport(criterion: &mut Criterion) {
     }
 }
 
-/// Both roles on one reactor, with no socket between them.
-fn engine_alone(criterion: &mut Criterion) {
-    let runtime = runtime();
-    let stack = runtime.block_on(Stack::start("iser", true));
-    let mut group = criterion.benchmark_group("in memory");
-    group.throughput(Throughput::Elements(1));
+fn time_deep_loads(group: &mut BenchmarkGroup<WallTime>, runtime: &Runtime, stack: &Stack) {
     for (name, writes) in [("4 KiB read", false), ("4 KiB write", true)] {
         group.bench_function(BenchmarkId::new(name, "depth 32"), |bencher| {
             bencher.iter_custom(|count| runtime.block_on(stack.time(count, SIZES[0], 32, writes)));
         });
     }
+}
+
+/// Both roles on one reactor, with no socket between them.
+fn engine_alone(criterion: &mut Criterion) {
+    let runtime = runtime();
+    let stack = runtime.block_on(Stack::start("iser", true, 1));
+    let mut group = criterion.benchmark_group("in memory");
+    group.throughput(Throughput::Elements(1));
+    time_deep_loads(&mut group, &runtime, &stack);
     group.finish();
     runtime.block_on(stack.stop());
+}
+
+/// Writes on two queues claim their blocks from each other, at both ends. Reads share nothing.
+fn by_queues(criterion: &mut Criterion) {
+    let runtime = runtime();
+    for queues in [1, 2] {
+        let stack = runtime.block_on(Stack::start("iser+tcp", false, queues));
+        let mut group = criterion.benchmark_group(format!("queues = {queues}"));
+        group.throughput(Throughput::Elements(queues.into()));
+        time_deep_loads(&mut group, &runtime, &stack);
+        group.finish();
+        runtime.block_on(stack.stop());
+    }
 }
 
 criterion_group! {
@@ -208,6 +230,6 @@ criterion_group! {
         .warm_up_time(Duration::from_millis(300))
         .measurement_time(Duration::from_secs(1))
         .sample_size(20);
-    targets = by_transport, engine_alone
+    targets = by_transport, engine_alone, by_queues
 }
 criterion_main!(benches);
