@@ -263,7 +263,7 @@ bool reactor_step(struct reactor *reactor)
 {
 	struct loop *loop = loop_of(reactor);
 	INVARIANT(reactor->virtual_clock);
-	/* A task that yields may be waiting for a socket. Other work goes first, which saves a system call. */
+	/* A task that yields may wait for a socket. Other work goes first, which saves a system call. */
 	bool has_yielded = !list_is_empty(&loop->yielded);
 	list_move_all(&reactor->deferred, &loop->yielded);
 	pthread_mutex_lock(&loop->posted_lock);
