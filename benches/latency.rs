@@ -10,7 +10,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use criterion::measurement::WallTime;
-use criterion::{BenchmarkGroup, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{
+    BenchmarkGroup, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main,
+};
 use iserd::config::Config;
 use iserd::engine::{Engine, LoadArgs};
 use iserd::initiator::{self, Device, LocalInitiator};

@@ -8,6 +8,8 @@ pub const HEALTHY: Duration = Duration::from_millis(400);
 
 /// A login after a pause of 50 ms, the probes that follow, and a fence.
 pub const NEW_LOGIN: Duration = Duration::from_secs(1);
+/// A session first logs in through another portal for a fence, and waits this long for a stuck LUN there.
+pub const FENCE_WAIT: Duration = Duration::from_secs(3);
 
 /// After a sickness: the longest pause between two logins or two probes, and then a login.
 pub const RECOVERY: Duration = Duration::from_secs(6);

@@ -16,7 +16,7 @@ use futures_util::future::{LocalBoxFuture, try_join_all};
 use iserd::engine::{SIM_CUT, SimSickness, nanoseconds};
 use tokio::time::{Instant, sleep};
 
-use crate::bounds::{LONGEST_SICKNESS, NEW_LOGIN, RECOVERY};
+use crate::bounds::{FENCE_WAIT, LONGEST_SICKNESS, NEW_LOGIN, RECOVERY};
 use crate::client::{Client, FrontEnd};
 use crate::progress::Progress;
 use crate::rng::Rng;
@@ -137,7 +137,10 @@ impl SickRun<'_> {
     async fn cut_connections(&self, mut rng: Rng) -> Result<(), Failure> {
         sleep(rng.up_to(self.duration - ONSET)).await;
         self.world.count("logins beside sickness", 1);
-        self.progress.iter().for_each(|it| it.excuse(NEW_LOGIN));
+        // One queue may still see another path up when all are cut, and so offer its portal to a fence.
+        let may_fence_first = self.world.scenario.queues > 1 && self.world.portals.len() > 1;
+        let pause = NEW_LOGIN + FENCE_WAIT * may_fence_first.into();
+        self.progress.iter().for_each(|it| it.excuse(pause));
         // A write may have to start over when a path goes, and again when it returns.
         let commands = self.commands_in_a_row();
         for lun in 0..self.world.scenario.luns {

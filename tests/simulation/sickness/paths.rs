@@ -145,9 +145,10 @@ impl SickRun<'_> {
         let refusing = |status| SimSickness { status, ..path };
         let (sickness, to_leave) = match kind {
             Kind::Slow => (holding(path, delay), self.when_slow(delay)),
+            // A write may wait for one on each other queue, and each queue finds the path mute by itself.
             Kind::Mute => (
                 holding(path, duration),
-                MUTE_PATH + ABORT * self.most_commands(),
+                MUTE_PATH * self.world.scenario.queues.try_into()? + ABORT * self.most_commands(),
             ),
             Kind::Busy => (refusing(BUSY), REFUSING_PATH),
             Kind::Full => (refusing(TASK_SET_FULL), REFUSING_PATH),
