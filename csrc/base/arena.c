@@ -34,6 +34,12 @@ void arena_prefer_huge_pages(const struct arena *arena)
 		(void)madvise(arena->base, arena->size + arena->padding, MADV_HUGEPAGE);
 }
 
+void arena_prefer_huge_pages_for_bulk(const struct arena *arena, size_t size)
+{
+	if (size > ARENA_HUGE_PAGE)
+		(void)madvise(arena->base + ARENA_HUGE_PAGE, size - ARENA_HUGE_PAGE, MADV_HUGEPAGE);
+}
+
 void arena_avoid_huge_pages(const struct arena *arena)
 {
 	(void)madvise(arena->base, arena->size + arena->padding, MADV_NOHUGEPAGE);

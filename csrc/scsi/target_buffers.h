@@ -14,7 +14,10 @@ struct target_buffers {
 static inline int target_buffers_init(struct target_buffers *buffers, size_t size)
 {
 	int error = arena_map(&buffers->arena, size);
-	return error ? error : pool_init(&buffers->pool, buffers->arena.base, size);
+	if (error)
+		return error;
+	arena_prefer_huge_pages_for_bulk(&buffers->arena, size);
+	return pool_init(&buffers->pool, buffers->arena.base, size);
 }
 
 static inline void target_buffers_destroy(struct target_buffers *buffers)

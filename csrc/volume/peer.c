@@ -83,6 +83,7 @@ int peer_init(struct peer *peer, struct reactor *reactor, uint64_t buffer_size)
 			      size + SCRATCH_SIZE + CONTROL_SIZE + ISERD_MAX_TRANSFER + ISERD_MAX_BLOCK_SIZE);
 	if (error)
 		return error;
+	arena_prefer_huge_pages_for_bulk(&peer->arena, data_size);
 	uint8_t *scratch = peer->arena.base + size, *control = scratch + SCRATCH_SIZE;
 	peer->zeroes = control + CONTROL_SIZE;
 	peer->sink = peer->zeroes + ISERD_MAX_TRANSFER;
