@@ -18,8 +18,8 @@ int arena_map(struct arena *arena, size_t size);
 /* For an arena that is about to be pinned whole. */
 void arena_prefer_huge_pages(const struct arena *arena);
 /*
- * For the pool in an arena's first `size` bytes. A light load stays in its first huge page's worth, which keeps
- * small pages so that little is resident. Bulk transfers are copied faster on huge ones.
+ * For the pool in an arena's first `size` bytes. A light load stays in its first huge page's worth, which
+ * keeps small pages so that little is resident. Bulk transfers are copied faster on huge ones.
  */
 void arena_prefer_huge_pages_for_bulk(const struct arena *arena, size_t size);
 /* For an arena of which often only a few pages are touched, on a host that prefers huge pages. */
