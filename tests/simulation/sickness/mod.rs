@@ -224,7 +224,9 @@ impl SickRun<'_> {
         });
         try_join_all(after_onset).await?;
         // If no LUN works on a session, a new login is the step after an abort that fails.
-        keeps_sessions &= !(has_stuck_store && self.was_all_mute.get());
+        // LUN 0's clients may leave one of several queues idle.
+        let may_be_idle = self.was_all_mute.get() || self.world.scenario.queues > 1;
+        keeps_sessions &= !(has_stuck_store && may_be_idle);
         match self.connections().await? - before {
             new @ 1.. if keeps_sessions => {
                 Err(format!("{new} sessions were replaced, although LUN 0 worked on them").into())
