@@ -1,0 +1,19 @@
+"""The code blocks of docs/recipes.md, so that a test runs what the manual says."""
+
+import re
+from pathlib import Path
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
+
+
+def blocks(heading, replace=None):
+    """The fenced blocks under `heading`, in order. `replace` maps the page's examples to the test's values."""
+    section = PAGE.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    found = re.findall(r"^ *```\w*\n(.*?)^ *```$", section, re.MULTILINE | re.DOTALL)
+    if not replace:
+        return found
+    for example in replace:
+        assert any(example in block for block in found), f"the recipe no longer has {example}"
+    # In one pass, so that no value is taken for an example.
+    examples = re.compile("|".join(map(re.escape, sorted(replace, key=len, reverse=True))))
+    return [examples.sub(lambda match: str(replace[match[0]]), block) for block in found]
