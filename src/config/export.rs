@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::field::{Field, key};
 use super::source::IbSessions;
 use super::spec::{self, List, Quantity, TextOr};
+use super::throttle::{self, Throttle};
 use super::validation::Unique;
 use super::{
     Chap, Invalid, LunAddress, MAX_BUFFER, MAX_QUEUES, MIB, Portal, Source, Transport, credentials,
@@ -55,6 +56,7 @@ pub struct ExportOptions {
     /// How many reactors serve the export, if the engine has as many.
     pub queues: usize,
     pub frontend: Frontend,
+    pub throttle: Throttle,
 }
 
 /// The kernel's driver for an attached device.
@@ -166,6 +168,7 @@ impl Default for ExportOptions {
             quarantine: Duration::from_secs(30),
             queues: 1,
             frontend: Frontend::Nbd,
+            throttle: Throttle::default(),
         }
     }
 }
@@ -348,6 +351,7 @@ fn options(table: &Field<spec::ExportOptions>, transports: &[Transport]) -> Expo
         quarantine: (key!(table.quarantine).duration(waits)).unwrap_or(default.quarantine),
         queues: (key!(table.queues).within(1..=MAX_QUEUES)).unwrap_or(default.queues),
         frontend: (key!(table.frontend).choice(&frontends)).unwrap_or(default.frontend),
+        throttle: throttle::validate(key!(table.iops_limit), key!(table.bandwidth_limit)),
     };
     if options.queues > 1 && options.durability == Durability::Replay {
         key!(table.queues).error(

@@ -202,7 +202,7 @@ impl Field<'_, Quantity> {
         self.check(duration.and_then(|duration| check_range(duration, range, show)))
     }
 
-    fn text(&self, expected: &str, remedy: &str) -> Option<String> {
+    pub fn text(&self, expected: &str, remedy: &str) -> Option<String> {
         Some(match self.get(expected, remedy)? {
             Quantity::Text(text) => text.clone(),
             Quantity::Whole(Integer::Unsigned(number)) => number.to_string(),

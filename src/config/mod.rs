@@ -27,6 +27,7 @@ pub mod spec;
 mod target;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod units;
 mod validation;
 mod value;
@@ -53,6 +54,7 @@ use self::ports::Ports;
 pub use self::secret_file::{MAX_SECRET_LENGTH, read_secret_file};
 pub use self::source::Source;
 pub use self::target::{Allow, InitiatorId, Lun, Target};
+pub use self::throttle::Throttle;
 pub use self::units::{parse_duration, parse_size};
 use self::validation::Validation;
 pub use crate::proto::chap::{Algorithms, Chap, Credential, Secret};

@@ -92,6 +92,8 @@ pub struct ExportOptions {
     pub quarantine: Key<Quantity>,
     pub queues: Key<Integer>,
     pub frontend: Key<String>,
+    pub iops_limit: Key<Integer>,
+    pub bandwidth_limit: Key<Quantity>,
 }
 
 #[derive(Deserialize)]
@@ -127,6 +129,8 @@ pub struct Allow {
     pub luns: Key<List<Integer>>,
     pub read_only: Key<bool>,
     pub chap: Key<Table<Chap>>,
+    pub iops_limit: Key<Integer>,
+    pub bandwidth_limit: Key<Quantity>,
 }
 
 #[derive(Deserialize)]
@@ -140,4 +144,6 @@ pub struct Lun {
     pub direct: Key<bool>,
     pub write_cache: Key<bool>,
     pub format: Key<String>,
+    pub iops_limit: Key<Integer>,
+    pub bandwidth_limit: Key<Quantity>,
 }

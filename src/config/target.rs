@@ -11,6 +11,7 @@ use super::field::{Field, key};
 use super::names::{parse_named_hex_id, parse_own_target_name};
 use super::ports::Ports;
 use super::spec::{self, Integer, List, Quantity, TextOr};
+use super::throttle::{self, Throttle};
 use super::validation::Unique;
 use super::{
     Chap, Invalid, MAX_LUN, MAX_QUEUES, Portal, credentials, format_hex_id, parse_hex_id,
@@ -84,6 +85,8 @@ pub struct Allow {
     pub read_only: bool,
     /// The entry's own, or else the target's. SRP logins ignore it.
     pub chap: Option<Chap>,
+    /// For all sessions of the initiator together. With `"*"`, each initiator has its own.
+    pub throttle: Throttle,
 }
 
 impl Allow {
@@ -127,6 +130,7 @@ pub struct Lun {
     pub serial: Option<String>,
     /// `format = "raw"`: the store is served even if it looks like an image.
     pub raw: bool,
+    pub throttle: Throttle,
 }
 
 /// What no two targets may have in common.
@@ -252,8 +256,10 @@ fn allow(list: Field<List<TextOr<spec::Allow>>>, luns: &[Lun], chap: Option<&Cha
         let luns = lun_mask(key!(entry.luns), &ids);
         let read_only = key!(entry.read_only).or(false);
         let chap = credentials::validate(key!(entry.chap)).or_else(|| chap.cloned());
+        let throttle = throttle::validate(key!(entry.iops_limit), key!(entry.bandwidth_limit));
         Some(Allow {
             initiator: initiator?,
+            throttle,
             luns,
             read_only,
             chap,
@@ -330,6 +336,7 @@ fn lun(lun: Field<spec::Lun>, ids: &mut Unique<u16>, taken: &mut Taken) -> Optio
         write_cache: key!(lun.write_cache).or(true),
         serial,
         raw: key!(lun.format).parse(check_format).is_some(),
+        throttle: throttle::validate(key!(lun.iops_limit), key!(lun.bandwidth_limit)),
     };
     id.map(|_| checked)
 }
