@@ -162,6 +162,7 @@ impl Parameters {
                 paths: self.paths,
                 identity: None,
                 attach: false,
+                socket: None,
                 options,
             },
         })

@@ -112,6 +112,7 @@ impl Arguments {
             paths: vec![self.url.clone()],
             identity: None,
             attach: false,
+            socket: None,
             options: ExportOptions {
                 session,
                 // Fail at once without a path: a result that includes an outage would mislead.

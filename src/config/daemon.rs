@@ -140,7 +140,7 @@ pub(super) fn paths(root: &Field<spec::Config>) -> (PathBuf, PathBuf) {
     (state_dir, control)
 }
 
-fn check_socket_path(path: &Path, place: &Place, key: &str) {
+pub(super) fn check_socket_path(path: &Path, place: &Place, key: &str) {
     if path.as_os_str().len() > MAX_SOCKET_PATH {
         let path = escape_path(path);
         place.error(

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::field::{Field, key};
+use super::socket::{self, KnownSockets, Socket};
 use super::source::IbSessions;
 use super::spec::{self, List, Quantity, TextOr};
 use super::throttle::{self, Throttle};
@@ -30,6 +31,7 @@ pub struct Export {
     /// The identity that the LUN must have.
     pub identity: Option<String>,
     pub attach: bool,
+    pub socket: Option<Socket>,
     pub options: ExportOptions,
 }
 
@@ -38,6 +40,8 @@ pub struct Discover {
     /// Never an SRP portal.
     pub portal: Portal,
     pub discovery_chap: Option<Chap>,
+    /// Whether each export that is found gets a block device.
+    pub attach: bool,
     /// For each export that is found.
     pub options: ExportOptions,
 }
@@ -198,7 +202,7 @@ struct KnownPaths {
     ib_sessions: IbSessions,
 }
 
-pub(super) fn exports(root: &Field<spec::Config>) -> Vec<Export> {
+pub(super) fn exports(root: &Field<spec::Config>, sockets: &mut KnownSockets) -> Vec<Export> {
     let (mut names, mut known) = (Unique::default(), KnownPaths::default());
     let mut exports = key!(root.export).sections("export", |export, shared| {
         let field = key!(export.name).required("\"data\"");
@@ -210,6 +214,7 @@ pub(super) fn exports(root: &Field<spec::Config>) -> Vec<Export> {
         let paths = paths(key!(export.paths), &mut known);
         let identity = key!(export.identity).parse(check_identity);
         let attach = key!(export.attach).or(false);
+        let socket = socket::validate(key!(export.socket), sockets);
         let transports = Vec::from_iter(paths.iter().map(|path| path.portal.transport));
         let options = options(&shared, &transports);
         Some(Export {
@@ -217,6 +222,7 @@ pub(super) fn exports(root: &Field<spec::Config>) -> Vec<Export> {
             paths,
             identity,
             attach,
+            socket,
             options,
         })
     });
@@ -250,10 +256,12 @@ pub(super) fn discovers(root: &Field<spec::Config>) -> Vec<Discover> {
         }
         let discovery_chap = credentials::validate(key!(discover.discovery_chap));
         let transport = portal.as_ref().map(|portal| portal.transport);
+        let attach = key!(discover.attach).or(false);
         let options = options(&shared, transport.as_slice());
         Some(Discover {
             portal: portal?,
             discovery_chap,
+            attach,
             options,
         })
     })

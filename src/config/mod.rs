@@ -22,6 +22,7 @@ mod pasted;
 mod ports;
 mod remedy;
 mod secret_file;
+mod socket;
 mod source;
 pub mod spec;
 mod target;
@@ -52,6 +53,8 @@ pub use self::infiniband::{IbAddress, port_guid};
 pub use self::names::{TargetName, format_hex_id, parse_hex_id, parse_iscsi_name};
 use self::ports::Ports;
 pub use self::secret_file::{MAX_SECRET_LENGTH, read_secret_file};
+use self::socket::KnownSockets;
+pub use self::socket::{Account, Socket};
 pub use self::source::Source;
 pub use self::target::{Allow, InitiatorId, Lun, Target};
 pub use self::throttle::Throttle;
@@ -119,12 +122,13 @@ impl Config {
         let root = Field::root(run, spec).section();
         let mut ports = Ports::default();
         let (state_dir, control) = daemon::paths(&root);
+        let nbd = daemon::nbd(key!(root.nbd).section(), &control, &mut ports);
         Ok(Self {
             engine: daemon::engine(key!(root.engine).section()),
             log: daemon::log(key!(root.log).section()),
             initiator: daemon::initiator(key!(root.initiator).section()),
-            nbd: daemon::nbd(key!(root.nbd).section(), &control, &mut ports),
-            exports: export::exports(&root),
+            exports: export::exports(&root, &mut KnownSockets::new(&control, &nbd)),
+            nbd,
             discovers: export::discovers(&root),
             targets: target::targets(&root, &mut ports),
             metrics: daemon::metrics(key!(root.metrics).section(), &mut ports),

@@ -59,6 +59,15 @@ pub struct Export {
     pub paths: Key<List<TextOr<Path>>>,
     pub identity: Key<String>,
     pub attach: Key<bool>,
+    pub socket: Key<TextOr<Socket>>,
+}
+
+#[derive(Deserialize)]
+pub struct Socket {
+    pub path: Key<String>,
+    pub owner: Key<Quantity>,
+    pub group: Key<Quantity>,
+    pub mode: Key<Quantity>,
 }
 
 #[derive(Deserialize)]
@@ -70,6 +79,7 @@ pub struct Path {
 #[derive(Deserialize)]
 pub struct Discover {
     pub portal: Key<String>,
+    pub attach: Key<bool>,
     pub discovery_chap: Key<Table<Chap>>,
 }
 

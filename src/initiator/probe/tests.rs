@@ -21,6 +21,7 @@ pub fn export(name: &str, portals: std::ops::Range<usize>) -> config::Export {
         paths: portals.map(address).collect(),
         identity: None,
         attach: false,
+        socket: None,
         options: config::ExportOptions::default(),
     }
 }

@@ -91,6 +91,7 @@ impl Reconciler {
         };
         Some(config::Export {
             attach: false,
+            socket: None,
             identity: None,
             options: options.clone(),
             ..(*old).clone()

@@ -276,6 +276,7 @@ impl Reconciler {
             // Whatever the portals show later, an export that is up stays with its disk.
             identity: self.served_identity(name).or(disk.identity.clone().ok()),
             attach: false,
+            socket: None,
             options: section.expect("a section listed the disk").options.clone(),
         }
     }

@@ -246,6 +246,7 @@ mod tests {
                 paths: vec![format!("iscsi://host/{key}").parse().unwrap()],
                 identity: (!identity.is_empty()).then(|| identity.into()),
                 attach: false,
+                socket: None,
                 options: ExportOptions::default(),
             },
             is_unique: !identity.is_empty(),
