@@ -72,10 +72,13 @@ struct disk_queue *call_find_disk_queue(const struct call *call, uint64_t id, st
 
 struct disk_access call_disk_access(const struct call *call, struct iserd_access access)
 {
+	const uint16_t *luns = (const uint16_t *)(const void *)call->data;
+	uint32_t count = (uint32_t)(call->data_size / sizeof *luns / (access.renumbered ? 2 : 1));
 	return (struct disk_access){.read_only = access.read_only,
 				    .all_luns = access.all_luns,
-				    .luns = (const uint16_t *)(const void *)call->data,
-				    .lun_count = (uint32_t)(call->data_size / sizeof(uint16_t))};
+				    .luns = luns,
+				    .lun_count = count,
+				    .numbers = access.renumbered ? luns + count : NULL};
 }
 
 /* False if the arguments name too many reactors, or one that the engine lacks. */

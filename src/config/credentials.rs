@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
+
 use super::field::{Field, key};
 use super::secret_file::{self, MAX_SECRET_LENGTH, is_public};
 use super::spec::{self, List, Table};
@@ -15,20 +17,31 @@ const MAX_USER_LENGTH: usize = 255;
 const ADVISED_SECRET_LENGTH: usize = 12;
 
 pub(super) fn validate(table: Field<Table<spec::Chap>>) -> Option<Chap> {
+    validate_keys(&open(&table).0)
+}
+
+pub(super) fn open<'a, More: DeserializeOwned>(
+    table: &Field<'a, Table<spec::Chap, More>>,
+) -> (Field<'a, spec::Chap>, Field<'a, More>) {
     let key = table.name();
-    let example = format!("write {key} = {{ user = \"NAME\", secret_file = \"FILE\" }}");
-    let chap = Some(table.open(&example).0).filter(Field::is_set)?;
-    let initiator = credential([key!(chap.user), key!(chap.secret), key!(chap.secret_file)]);
+    table.open(&format!(
+        "write {key} = {{ user = \"NAME\", secret_file = \"FILE\" }}"
+    ))
+}
+
+pub(super) fn validate_keys(chap: &Field<spec::Chap>) -> Option<Chap> {
+    let key = chap.is_set().then(|| chap.name())?;
+    let initiator = [key!(chap.user), key!(chap.secret), key!(chap.secret_file)];
+    let initiator = credential(initiator, None);
     let target = [
         key!(chap.target_user),
         key!(chap.target_secret),
         key!(chap.target_secret_file),
     ];
     let is_mutual = target.iter().any(Field::is_set);
-    let target = is_mutual.then(|| credential(target)).flatten();
+    let target = is_mutual.then(|| credential(target, None)).flatten();
     if let (Some(ours), Some(theirs)) = (&initiator, &target)
-        && ours.secret == theirs.secret
-        && ours.secret.why_missing().is_none()
+        && share_a_secret(ours, theirs)
     {
         chap.error(
             format!("`{key}` has one secret for both directions, which lets a peer pass by repeating our answer"),
@@ -43,6 +56,10 @@ pub(super) fn validate(table: Field<Table<spec::Chap>>) -> Option<Chap> {
     })
 }
 
+pub(super) fn share_a_secret(one: &Credential, other: &Credential) -> bool {
+    one.secret == other.secret && one.secret.why_missing().is_none()
+}
+
 /// A list of names, or one text with commas as in `iscsid.conf`.
 fn algorithms(list: Field<List<String>>) -> Option<Algorithms> {
     let parse = |names: &str| {
@@ -54,10 +71,16 @@ fn algorithms(list: Field<List<String>>) -> Option<Algorithms> {
     Some(lists.into_iter().flatten().collect())
 }
 
-/// The three keys of one direction.
-fn credential([user, inline, file]: [Field<String>; 3]) -> Option<Credential> {
-    let user = user.required("\"NAME\"");
-    let name = user_name(&user);
+/// The three keys of one direction. The user may be left out if there is a `default` to take it from.
+pub(super) fn credential(
+    [user, inline, file]: [Field<String>; 3],
+    default: Option<&Credential>,
+) -> Option<Credential> {
+    let user_key = user.name().to_owned();
+    let name = match default.filter(|_| !user.is_set()) {
+        Some(default) => Some(default.user.clone()),
+        None => user_name(&user.required("\"NAME\"")),
+    };
     let (inline_key, file_key) = (inline.name(), file.name());
     let secret = match (inline.is_set(), file.is_set()) {
         (true, false) => inline_secret(&inline)?,
@@ -69,7 +92,7 @@ fn credential([user, inline, file]: [Field<String>; 3]) -> Option<Credential> {
         }
         (false, false) => {
             inline.error(
-                format!("there is no secret for `{}`", user.name()),
+                format!("there is no secret for `{user_key}`"),
                 format!("add {file_key} = \"FILE\" or {inline_key} = \"TEXT\""),
             );
             return None;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_aux::serde_introspection::serde_introspect;
 
-use super::spec::{Given, Integer, Key, List, Quantity, Table, TextOr};
+use super::spec::{Given, Integer, Key, List, ListOrMap, Quantity, Table, TextOr};
 use super::validation::{Place, Validation};
 use super::{Invalid, KeyPath, Step, parse_duration, parse_size, refuse_url_with_secret, remedy};
 use crate::text::{format_size, has_secret, near_miss, quote};
@@ -169,6 +169,21 @@ impl<'a, T: DeserializeOwned> Field<'a, TextOr<T>> {
             _ => self.value.and_then(Result::err).map(Err),
         };
         (Some(self.with(text)), self.with(None))
+    }
+}
+
+impl<'a, T> Field<'a, ListOrMap<T>> {
+    /// The list, which is not set if this is a map, and the map's values. Each is named by its key.
+    pub fn split(&self) -> (Field<'a, List<T>>, Vec<Field<'a, T>>) {
+        let entry = |(key, value): (&String, &'a Given<T>)| Field {
+            place: self.join(Step::Key(key.clone())),
+            value: Some(value.expected()),
+        };
+        match self.value {
+            Some(Ok(ListOrMap::Map(map))) => (self.with(None), map.iter().map(entry).collect()),
+            Some(Ok(ListOrMap::List(list))) => (self.with(Some(Ok(list))), Vec::new()),
+            other => (self.with(other.and_then(Result::err).map(Err)), Vec::new()),
+        }
     }
 }
 

@@ -17,7 +17,9 @@ mod error;
 mod export;
 mod field;
 mod infiniband;
+mod lun_map;
 mod names;
+mod network;
 mod pasted;
 mod ports;
 mod remedy;
@@ -26,12 +28,14 @@ mod socket;
 mod source;
 pub mod spec;
 mod target;
+mod target_chap;
 #[cfg(test)]
 mod tests;
 mod throttle;
 mod units;
 mod validation;
 mod value;
+mod wwid;
 
 use std::path::{Path, PathBuf};
 
@@ -50,16 +54,20 @@ pub use self::export::{
 };
 use self::field::{Field, key};
 pub use self::infiniband::{IbAddress, port_guid};
+pub use self::lun_map::LunMap;
 pub use self::names::{TargetName, format_hex_id, parse_hex_id, parse_iscsi_name};
+pub use self::network::Network;
 use self::ports::Ports;
 pub use self::secret_file::{MAX_SECRET_LENGTH, read_secret_file};
 use self::socket::KnownSockets;
 pub use self::socket::{Account, Socket};
 pub use self::source::Source;
 pub use self::target::{Allow, InitiatorId, Lun, Target};
+pub use self::target_chap::TargetChap;
 pub use self::throttle::Throttle;
 pub use self::units::{parse_duration, parse_size};
 use self::validation::Validation;
+pub use self::wwid::{Naa, TGT_TEXT_LENGTH, Wwid};
 pub use crate::proto::chap::{Algorithms, Chap, Credential, Secret};
 
 /// The most reactors that one export or target may use.

@@ -6,7 +6,7 @@
 
 use serde::Deserialize;
 
-pub use super::value::{Given, Integer, Key, List, Quantity, Table, TextOr};
+pub use super::value::{Given, Integer, Key, List, ListOrMap, Quantity, Table, TextOr};
 
 #[derive(Deserialize)]
 pub struct Config {
@@ -117,14 +117,31 @@ pub struct Chap {
     pub algorithms: Key<List<String>>,
 }
 
+/// What a target's `chap` and `discovery_chap` have beside the keys of [`Chap`].
+#[derive(Deserialize)]
+pub struct WithOld {
+    pub old: Key<Table<OldChap>>,
+}
+
+#[derive(Deserialize)]
+pub struct OldChap {
+    pub user: Key<String>,
+    pub secret: Key<String>,
+    pub secret_file: Key<String>,
+    pub target_user: Key<String>,
+    pub target_secret: Key<String>,
+    pub target_secret_file: Key<String>,
+    pub until: Key<String>,
+}
+
 #[derive(Deserialize)]
 pub struct Target {
     pub name: Key<String>,
     pub tos: Key<Integer>,
     pub listen: Key<List<String>>,
     pub advertise: Key<List<String>>,
-    pub chap: Key<Table<Chap>>,
-    pub discovery_chap: Key<Table<Chap>>,
+    pub chap: Key<Table<Chap, WithOld>>,
+    pub discovery_chap: Key<Table<Chap, WithOld>>,
     pub crc: Key<bool>,
     pub srp_guid: Key<String>,
     pub srp_without_chap: Key<bool>,
@@ -136,9 +153,10 @@ pub struct Target {
 #[derive(Deserialize)]
 pub struct Allow {
     pub name: Key<String>,
-    pub luns: Key<List<Integer>>,
+    pub from: Key<List<String>>,
+    pub luns: Key<ListOrMap<Integer>>,
     pub read_only: Key<bool>,
-    pub chap: Key<Table<Chap>>,
+    pub chap: Key<Table<Chap, WithOld>>,
     pub iops_limit: Key<Integer>,
     pub bandwidth_limit: Key<Quantity>,
 }
@@ -150,6 +168,9 @@ pub struct Lun {
     pub size: Key<Quantity>,
     pub block_size: Key<Quantity>,
     pub serial: Key<String>,
+    pub wwid: Key<String>,
+    pub vendor: Key<String>,
+    pub product: Key<String>,
     pub read_only: Key<bool>,
     pub direct: Key<bool>,
     pub write_cache: Key<bool>,

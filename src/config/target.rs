@@ -1,7 +1,7 @@
 //! `[[target]]`: local storage served to initiators.
 
-use std::collections::HashSet;
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
@@ -10,12 +10,12 @@ use super::advertise::{self, Advertised};
 use super::field::{Field, key};
 use super::names::{parse_named_hex_id, parse_own_target_name};
 use super::ports::Ports;
-use super::spec::{self, Integer, List, Quantity, TextOr};
+use super::spec::{self, List, Quantity, TextOr};
 use super::throttle::{self, Throttle};
-use super::validation::Unique;
+use super::validation::{Place, Unique};
 use super::{
-    Chap, Invalid, MAX_LUN, MAX_QUEUES, Portal, credentials, format_hex_id, parse_hex_id,
-    parse_iscsi_name,
+    Invalid, LunMap, MAX_LUN, MAX_QUEUES, Naa, Network, Portal, TargetChap, Wwid, format_hex_id,
+    lun_map, network, parse_hex_id, parse_iscsi_name, target_chap, wwid,
 };
 use crate::text::{escape_path, quote};
 
@@ -35,9 +35,9 @@ pub struct Target {
     pub advertise: Vec<Advertised>,
     pub allow: Vec<Allow>,
     /// The default for `allow`. Logins use [`Allow::chap`], which has it filled in.
-    pub chap: Option<Chap>,
+    pub chap: Option<TargetChap>,
     /// If set, discovery lists this target only to initiators that authenticated with it.
-    pub discovery_chap: Option<Chap>,
+    pub discovery_chap: Option<TargetChap>,
     /// CRC32C on the built-in iWARP.
     pub crc: bool,
     /// The IP header's ToS byte, the same for all targets on a listener. `None`: the system's.
@@ -53,7 +53,7 @@ pub struct Target {
 impl Target {
     /// Who is kept out, and why, if the daemon started without some of the target's secrets.
     pub fn why_closed(&self) -> Option<String> {
-        let cause = |whom: &str, chap: &Option<Chap>| {
+        let cause = |whom: &str, chap: &Option<TargetChap>| {
             Some(format!("closed{whom}: {}", chap.as_ref()?.why_unusable()?))
         };
         let own = self.allow.iter().filter(|allow| allow.chap != self.chap);
@@ -70,7 +70,7 @@ impl Target {
         })
     }
 
-    /// The initiator's own entry, or else `"*"`.
+    /// The initiator's own entry, or else `"*"`. The entry's `from` is yet to be checked.
     pub fn admit(&self, initiator: &InitiatorId) -> Option<&Allow> {
         let entry = |wanted| self.allow.iter().find(|allow| &allow.initiator == wanted);
         entry(initiator).or_else(|| entry(&InitiatorId::Anyone))
@@ -80,20 +80,25 @@ impl Target {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Allow {
     pub initiator: InitiatorId,
-    /// The LUNs that it sees, in order. `None`: all of them.
-    pub luns: Option<Vec<u16>>,
+    /// Where it may come from. `None`: anywhere.
+    pub from: Option<Vec<Network>>,
+    /// `None`: it sees every LUN, under that LUN's `id`.
+    pub luns: Option<LunMap>,
     pub read_only: bool,
     /// The entry's own, or else the target's. SRP logins ignore it.
-    pub chap: Option<Chap>,
+    pub chap: Option<TargetChap>,
     /// For all sessions of the initiator together. With `"*"`, each initiator has its own.
     pub throttle: Throttle,
 }
 
 impl Allow {
-    pub fn sees(&self, lun: u16) -> bool {
-        self.luns
-            .as_ref()
-            .is_none_or(|luns| luns.binary_search(&lun).is_ok())
+    pub fn admits_address(&self, address: IpAddr) -> bool {
+        (self.from.as_ref()).is_none_or(|from| from.iter().any(|each| each.contains(address)))
+    }
+
+    /// The `id` that the initiator reaches with this number, if the target has such a LUN.
+    pub fn lun_at(&self, number: u16) -> Option<u16> {
+        (self.luns.as_ref()).map_or(Some(number), |luns| luns.get(&number).copied())
     }
 }
 
@@ -126,11 +131,22 @@ pub struct Lun {
     pub read_only: bool,
     pub direct: bool,
     pub write_cache: bool,
-    /// Printable ASCII. It sets the LUN's identity.
+    /// Printable ASCII, as given or as it follows from `wwid`. Without `wwid` it sets the LUN's identity.
     pub serial: Option<String>,
+    pub wwid: Option<Wwid>,
+    /// Printable ASCII, like the next.
+    pub vendor: String,
+    pub product: String,
     /// `format = "raw"`: the store is served even if it looks like an image.
     pub raw: bool,
     pub throttle: Throttle,
+}
+
+impl Lun {
+    /// Whether the config sets its identity, which then stays when the store is replaced.
+    pub fn has_fixed_identity(&self) -> bool {
+        self.serial.is_some() || self.wwid.is_some()
+    }
 }
 
 /// What no two targets may have in common.
@@ -140,6 +156,7 @@ struct Taken {
     guids: Unique<[u8; 8]>,
     stores: Unique<PathBuf>,
     serials: Unique<String>,
+    wwids: Unique<Naa>,
 }
 
 pub(super) fn targets(root: &Field<spec::Config>, ports: &mut Ports) -> Vec<Target> {
@@ -158,8 +175,8 @@ fn target(target: Field<spec::Target>, ports: &mut Ports, taken: &mut Taken) -> 
     let tos = key!(target.tos).within(0..=u8::MAX);
     let (listen, items): (Vec<_>, Vec<_>) = listeners(&target, ports, tos).into_iter().unzip();
     let advertise = advertise::validate(key!(target.advertise), &listen);
-    let chap = credentials::validate(key!(target.chap));
-    let discovery_chap = credentials::validate(key!(target.discovery_chap));
+    let chap = target_chap::validate(key!(target.chap));
+    let discovery_chap = target_chap::validate(key!(target.discovery_chap));
     let crc = key!(target.crc).or(true);
     let srp_guid = srp_guid(key!(target.srp_guid), name.as_deref(), taken);
     let srp_without_chap = key!(target.srp_without_chap).or(false);
@@ -238,7 +255,11 @@ fn derive_srp_guid(name: &str) -> [u8; 8] {
     guid
 }
 
-fn allow(list: Field<List<TextOr<spec::Allow>>>, luns: &[Lun], chap: Option<&Chap>) -> Vec<Allow> {
+fn allow(
+    list: Field<List<TextOr<spec::Allow>>>,
+    luns: &[Lun],
+    chap: Option<&TargetChap>,
+) -> Vec<Allow> {
     let list = list.required("[\"INITIATOR NAME\"], or [\"*\"] to admit anyone");
     if list.count() == Some(0) {
         let problem = "`allow` is empty, so nobody can log in";
@@ -253,12 +274,14 @@ fn allow(list: Field<List<TextOr<spec::Allow>>>, luns: &[Lun], chap: Option<&Cha
         if let Some((initiator, text)) = initiator.as_ref().zip(name.peek()) {
             seen.claim(initiator, &name, quote(text), "list each initiator once");
         }
-        let luns = lun_mask(key!(entry.luns), &ids);
+        let from = network::validate(key!(entry.from));
+        let luns = lun_map::validate(key!(entry.luns), &ids);
         let read_only = key!(entry.read_only).or(false);
-        let chap = credentials::validate(key!(entry.chap)).or_else(|| chap.cloned());
+        let chap = target_chap::validate(key!(entry.chap)).or_else(|| chap.cloned());
         let throttle = throttle::validate(key!(entry.iops_limit), key!(entry.bandwidth_limit));
         Some(Allow {
             initiator: initiator?,
+            from,
             throttle,
             luns,
             read_only,
@@ -279,29 +302,13 @@ fn parse_initiator_id(text: &str) -> Result<InitiatorId, Invalid> {
     })
 }
 
-fn lun_mask(list: Field<List<Integer>>, ids: &HashSet<u16>) -> Option<Vec<u16>> {
-    let mut mask = list.each(|item| {
-        let id = item.within(0..=MAX_LUN)?;
-        if !ids.contains(&id) {
-            item.error(
-                format!("`luns` names LUN {id}, which this target does not have"),
-                "remove it, or add a [[target.lun]] with that id",
-            );
-        }
-        Some(id)
-    });
-    mask.sort_unstable();
-    mask.dedup();
-    list.is_set().then_some(mask)
-}
-
 fn lun(lun: Field<spec::Lun>, ids: &mut Unique<u16>, taken: &mut Taken) -> Option<Lun> {
     let id_key = key!(lun.id).required("1");
     let id = id_key.within(0..=MAX_LUN).inspect(|id| {
         let remedy = "give each LUN of a target its own `id`";
         ids.claim(id, &id_key, format_args!("LUN {id}"), remedy);
     });
-    let (path_key, size_key, serial_key) = (key!(lun.path), key!(lun.size), key!(lun.serial));
+    let (path_key, size_key) = (key!(lun.path), key!(lun.size));
     if !path_key.is_set() && !size_key.is_set() {
         lun.error(
             "this LUN has neither `path` nor `size`",
@@ -314,17 +321,7 @@ fn lun(lun: Field<spec::Lun>, ids: &mut Unique<u16>, taken: &mut Taken) -> Optio
     });
     let block_size = block_size(key!(lun.block_size)).unwrap_or(512);
     let size = lun_size(size_key, block_size.into());
-    let serial = serial_key.parse(check_serial).inspect(|serial| {
-        if !path_key.is_set() {
-            serial_key.error(
-                "a LUN in memory is blank at each start, so it cannot keep a serial number",
-                "remove `serial`, or add a `path`",
-            );
-        }
-        let what = format!("the serial {}", quote(serial));
-        let remedy = "give each LUN its own, or initiators take them for one disk";
-        taken.serials.claim(serial, &serial_key, what, remedy);
-    });
+    let (serial, wwid) = identity(&lun, taken);
     // The other keys are checked even if the ID is unusable.
     let checked = Lun {
         id: id.unwrap_or_default(),
@@ -335,10 +332,61 @@ fn lun(lun: Field<spec::Lun>, ids: &mut Unique<u16>, taken: &mut Taken) -> Optio
         direct: key!(lun.direct).or(false),
         write_cache: key!(lun.write_cache).or(true),
         serial,
+        wwid,
+        vendor: inquiry_text(key!(lun.vendor), 8).unwrap_or_else(|| "iserd".into()),
+        product: inquiry_text(key!(lun.product), 16).unwrap_or_else(|| "Disk".into()),
         raw: key!(lun.format).parse(check_format).is_some(),
         throttle: throttle::validate(key!(lun.iops_limit), key!(lun.bandwidth_limit)),
     };
     id.map(|_| checked)
+}
+
+fn identity(lun: &Field<spec::Lun>, taken: &mut Taken) -> (Option<String>, Option<Wwid>) {
+    let (serial_key, wwid_key) = (key!(lun.serial), key!(lun.wwid));
+    for (field, what) in [(&serial_key, "a serial number"), (&wwid_key, "a WWID")] {
+        if field.is_set() && !key!(lun.path).is_set() {
+            field.error(
+                format!("a LUN in memory is blank at each start, so it cannot keep {what}"),
+                format!("remove `{}`, or add a `path`", field.name()),
+            );
+        }
+    }
+    let (wwid, implied) = wwid_key.parse(wwid::parse).unzip();
+    let (serial, serial_place): (_, &Place) = match serial_key.is_set() {
+        true => (serial_key.parse(check_serial), &serial_key),
+        false => (implied.flatten(), &wwid_key),
+    };
+    let naa = match &wwid {
+        Some(wwid) => Some((wwid.naa.clone(), &wwid_key)),
+        None => (serial.as_deref()).map(|serial| (Naa::of_serial(serial), &serial_key)),
+    };
+    let remedy = "give each LUN its own, or initiators take them for one disk";
+    let mut claim_serial = || {
+        let what = |serial| format!("the serial {}", quote(serial));
+        (serial.as_ref()).is_none_or(|it| taken.serials.claim(it, serial_place, what(it), remedy))
+    };
+    let mut claim_wwid = || {
+        (naa.as_ref()).is_none_or(|(naa, field)| {
+            (taken.wwids).claim(naa, field, format_args!("the WWID {naa}"), remedy)
+        })
+    };
+    // One may follow from the other, and then one error is enough.
+    let _ = match wwid {
+        Some(_) => claim_wwid() && claim_serial(),
+        None => claim_serial() && claim_wwid(),
+    };
+    (serial, wwid)
+}
+
+/// A field of the standard INQUIRY data, which has `length` bytes.
+fn inquiry_text(field: Field<String>, length: usize) -> Option<String> {
+    field.parse(|text| match wwid::is_ascii_field(text, length) {
+        true => Ok(text.to_owned()),
+        false => Err(Invalid::new(
+            format!("{} does not fit SCSI's field", quote(text)),
+            format!("use 1 to {length} ASCII characters, as `lsscsi` or `sg_inq` shows them"),
+        )),
+    })
 }
 
 fn block_size(field: Field<Quantity>) -> Option<u32> {

@@ -67,6 +67,14 @@ pub enum List<T> {
     One(T),
 }
 
+/// A list, or a table whose keys the user chooses.
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub enum ListOrMap<T> {
+    List(List<T>),
+    Map(BTreeMap<String, Given<T>>),
+}
+
 /// A table, or only the text of its main key.
 #[derive(Deserialize)]
 #[serde(untagged)]

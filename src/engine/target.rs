@@ -1,5 +1,6 @@
 //! The target's calls: listeners on a fabric, and its end of an iSCSI connection.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
@@ -58,20 +59,25 @@ impl Reactor {
 /// What one initiator may use of a target.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Access {
-    /// Sorted. `None` means all LUNs, including those added later.
-    pub luns: Option<Vec<u16>>,
+    /// The ID of the LUN behind each number. `None` means all LUNs, including those added later, each
+    /// under its ID.
+    pub luns: Option<BTreeMap<u16, u16>>,
     pub read_only: bool,
 }
 
 impl Access {
     /// As a call's argument and its data.
     pub fn encode(&self) -> (sys::iserd_access, Vec<u8>) {
+        let luns = || self.luns.iter().flatten();
+        let renumbered = luns().any(|(number, id)| number != id);
         let flags = sys::iserd_access {
             read_only: self.read_only.into(),
             all_luns: self.luns.is_none().into(),
+            renumbered: renumbered.into(),
         };
-        let luns = self.luns.iter().flatten();
-        (flags, luns.flat_map(|lun| lun.to_ne_bytes()).collect())
+        let numbers = luns().filter(|_| renumbered).map(|(number, _)| number);
+        let data = luns().map(|(_, id)| id).chain(numbers);
+        (flags, data.flat_map(|each| each.to_ne_bytes()).collect())
     }
 
     /// As the argument and the data of a call that changes a session's access.

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::config::{Chap, InitiatorId, Portal, Target};
+use super::registry::Caller;
+use crate::config::{Chap, Portal, Target, TargetChap};
 use crate::proto::login::target::Policy;
 use crate::proto::send_targets::Entry;
 use crate::proto::target_address::TargetAddress;
@@ -13,25 +14,35 @@ pub const PORTAL_GROUP: u16 = 1;
 
 /// The initiator may authenticate with the `discovery_chap` of any target that allows it. CHAP is
 /// optional only if one of those targets has none.
-pub fn policy(targets: &[Arc<Target>], initiator: &InitiatorId) -> Policy {
+pub fn policy(targets: &[Arc<Target>], caller: Caller) -> Policy {
+    let admitting = targets.iter().filter(|it| caller.entry(it).is_ok());
+    policy_of(admitting.map(|target| target.discovery_chap.as_ref()))
+}
+
+/// The policy that passes whoever meets one of these. `None` asks for nothing.
+pub fn policy_of<'a>(choices: impl IntoIterator<Item = Option<&'a TargetChap>>) -> Policy {
     let mut policy = Policy {
         portal_group: PORTAL_GROUP,
         ..Policy::default()
     };
-    let allows = |target: &&Arc<Target>| target.admit(initiator).is_some();
-    for target in targets.iter().filter(allows) {
-        match &target.discovery_chap {
-            None => policy.chap_optional = true,
-            Some(chap) if !policy.chap.contains(chap) => policy.chap.push(chap.clone()),
-            Some(_) => {}
+    for choice in choices {
+        policy.chap_optional |= choice.is_none();
+        for chap in choice.into_iter().flat_map(TargetChap::accepted) {
+            if !policy.chap.contains(chap) {
+                policy.chap.push(chap.clone());
+            }
         }
+        let expired = choice.and_then(TargetChap::expired);
+        policy
+            .expired
+            .extend(expired.map(|it| it.initiator.clone()));
     }
     policy
 }
 
-pub fn is_listed(target: &Target, initiator: &InitiatorId, proved: &[Chap]) -> bool {
-    let chap = target.discovery_chap.as_ref();
-    target.admit(initiator).is_some() && chap.is_none_or(|chap| proved.contains(chap))
+pub fn is_listed(target: &Target, caller: Caller, proved: &[Chap]) -> bool {
+    let is_proved = |chap: &TargetChap| proved.iter().any(|it| chap.accepts(it));
+    caller.entry(target).is_ok() && target.discovery_chap.as_ref().is_none_or(is_proved)
 }
 
 fn address(host: String, port: u16) -> TargetAddress {

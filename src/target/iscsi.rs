@@ -7,13 +7,13 @@ use std::sync::Arc;
 use tracing::{debug, info, warn};
 
 use super::connection::{Incoming, LoginPermit};
-use super::discovery::{self, PORTAL_GROUP};
-use super::registry::{AdmissionError, SessionRequest, SessionSlot};
+use super::discovery;
+use super::registry::{AdmissionError, Caller, SessionRequest, SessionSlot};
 use crate::config::InitiatorId;
 use crate::engine::{self, Handle, IscsiConnection, TargetSession};
 use crate::proto::Violation;
 use crate::proto::login::Status;
-use crate::proto::login::target::{Accepted, LoginRequest, Policy, Refusal, Step, TargetLogin};
+use crate::proto::login::target::{Accepted, LoginRequest, Refusal, Step, TargetLogin};
 use crate::proto::pdu::{Pdu, opcode};
 use crate::proto::send_targets::{Reply, Responder};
 
@@ -146,7 +146,7 @@ impl IscsiHandler {
     fn deny(&mut self, error: AdmissionError) -> Box<Refusal> {
         let status = match error {
             AdmissionError::NotFound => Status::NOT_FOUND,
-            AdmissionError::Forbidden => Status::FORBIDDEN,
+            AdmissionError::Forbidden | AdmissionError::WrongAddress => Status::FORBIDDEN,
             AdmissionError::Unauthenticated => Status::AUTHENTICATION_FAILED,
             AdmissionError::SecretMissing => Status::SERVICE_UNAVAILABLE,
             AdmissionError::Full | AdmissionError::NoChannel => Status::OUT_OF_RESOURCES,
@@ -154,20 +154,24 @@ impl IscsiHandler {
         self.login.refuse(status, error.to_string())
     }
 
-    fn decide(&mut self, login_request: &LoginRequest) -> Result<Step, Box<Refusal>> {
+    fn decide(
+        &mut self,
+        login_request: &LoginRequest,
+        remote: SocketAddr,
+    ) -> Result<Step, Box<Refusal>> {
         let (registry, portal) = (&self.incoming.registry, &self.incoming.portal);
-        let initiator = initiator(login_request);
+        let caller = Caller {
+            initiator: &initiator(login_request),
+            address: remote.ip(),
+            portal,
+        };
         let Some(target) = login_request.target_name.as_deref().map(str::to_lowercase) else {
             let targets = registry.targets_on(portal);
-            return self.login.admit(&discovery::policy(&targets, &initiator));
+            return self.login.admit(&discovery::policy(&targets, caller));
         };
-        let chap = registry.required_chap(&target, &initiator, portal);
+        let chap = registry.required_chap(&target, caller);
         let chap = chap.map_err(|error| self.deny(error))?;
-        self.login.admit(&Policy {
-            chap: chap.into_iter().collect(),
-            chap_optional: false,
-            portal_group: PORTAL_GROUP,
-        })
+        self.login.admit(&discovery::policy_of([chap.as_ref()]))
     }
 
     async fn authenticate(&mut self) -> Result<Authenticated, CloseReason> {
@@ -180,7 +184,7 @@ impl IscsiHandler {
         let mut step = self.login.handle_request(&first)?;
         loop {
             step = match step {
-                Step::Decide(login_request) => self.decide(&login_request)?,
+                Step::Decide(login_request) => self.decide(&login_request, remote)?,
                 Step::Send(response) => {
                     self.send(&response).await?;
                     let request = self.receive().await?;
@@ -222,11 +226,16 @@ impl IscsiHandler {
     ) -> Result<Infallible, CloseReason> {
         let (initiator, proved) = (initiator(&login.request), &login.accepted.proved);
         let (registry, portal) = (&self.incoming.registry, &self.incoming.portal);
+        let caller = Caller {
+            initiator: &initiator,
+            address: login.remote.ip(),
+            portal,
+        };
         let visible = || {
             let mut targets = registry.targets_on(portal);
             targets.retain(|each| match target {
                 Some(own) => each.name == own,
-                None => discovery::is_listed(each, &initiator, proved),
+                None => discovery::is_listed(each, caller, proved),
             });
             let entry = |each: &Arc<_>| discovery::entry(each, portal, login.local);
             targets.iter().map(entry).collect()

@@ -30,7 +30,7 @@ fn rejection(error: AdmissionError) -> engine::SrpRejection {
     use AdmissionError::*;
     match error {
         NotFound => engine::SRP_NO_SUCH_TARGET,
-        Forbidden | Unauthenticated => engine::SRP_CHANNEL_LIMIT,
+        Forbidden | WrongAddress | Unauthenticated => engine::SRP_CHANNEL_LIMIT,
         Full | NoChannel | SecretMissing => engine::SRP_NO_RESOURCES,
     }
 }

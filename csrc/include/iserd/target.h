@@ -19,9 +19,12 @@ struct iserd_addresses {
 	struct iserd_endpoint local, remote;
 };
 
-/* What an initiator may use. Unless `all_luns`, the call's data lists the LUNs, each a uint16_t. */
+/*
+ * What an initiator may use. Unless `all_luns`, the call's data lists the LUNs' IDs, each a uint16_t. If
+ * `renumbered`, as many numbers follow, under which the initiator sees them.
+ */
 struct iserd_access {
-	uint8_t read_only, all_luns;
+	uint8_t read_only, all_luns, renumbered;
 };
 
 struct iserd_start_target_args {

@@ -49,6 +49,7 @@ struct disk_access {
 	bool all_luns;        /* present and future; otherwise: */
 	const uint16_t *luns; /* in any order; copied */
 	uint32_t lun_count;
+	const uint16_t *numbers; /* under which it sees each of `luns`, all different; NULL for their IDs */
 };
 
 /* The values of iSCSI's ATTR field. */
@@ -150,7 +151,7 @@ void disk_task_execute(struct disk_task *task, uint8_t *data, uint32_t received)
 void disk_task_drop(struct disk_task *task);
 /* For a started task: whether it would end at once if it were executed now, whatever its store does. */
 bool disk_task_is_immediate(const struct disk_task *task);
-/* False once its LUN has been removed, or masked for its nexus. */
+/* False once its LUN has been removed, or masked or renumbered for its nexus. */
 bool disk_task_has_lun(const struct disk_task *task);
 
 #define ASC_REPORTED_LUNS_CHANGED 0x3f0e

@@ -1,10 +1,22 @@
-/* Nexuses: their life, LUN masking and unit attentions. */
+/* Nexuses: their life, LUN masking and numbering, and unit attentions. */
 #include "scsi/disk/nexus.h"
 
 #include <stdlib.h>
 
 #include "base/bytes.h"
 #include "scsi/disk/reservations.h"
+#include "scsi/disk/task.h"
+
+struct disk_lun *nexus_lun_at(const struct disk_nexus *nexus, uint32_t number)
+{
+	uint32_t id = number;
+	if (nexus->renumbered) {
+		id = nexus->ids[number];
+		if (nexus->numbers[id] != number)
+			return NULL;
+	}
+	return nexus->itl[id] & ITL_UNMASKED ? nexus->target->by_id[id] : NULL;
+}
 
 struct disk_lun *nexus_find_lun(const struct disk_nexus *nexus, const uint8_t field[8])
 {
@@ -12,13 +24,12 @@ struct disk_lun *nexus_find_lun(const struct disk_nexus *nexus, const uint8_t fi
 	uint64_t address = get_be64(field);
 	if (unlikely(address << 16 || address >> 63))
 		return NULL;
-	uint32_t id = (uint32_t)(address >> 48) % ISERD_LUNS;
-	return nexus->itl[id] & ITL_UNMASKED ? nexus->target->by_id[id] : NULL;
+	return nexus_lun_at(nexus, (uint32_t)(address >> 48) % ISERD_LUNS);
 }
 
-void lun_field_write(uint8_t field[8], uint16_t id)
+void lun_field_write(uint8_t field[8], uint16_t number)
 {
-	put_be64(field, (uint64_t)(id < 256 ? id : 0x4000 | id) << 48);
+	put_be64(field, (uint64_t)(number < 256 ? number : 0x4000 | number) << 48);
 }
 
 void nexus_reset_itl(struct disk_nexus *nexus, const struct disk_lun *lun)
@@ -33,9 +44,17 @@ static void set_mask(struct disk_nexus *nexus, const struct disk_access *access)
 	uint16_t unlisted = access->all_luns ? ITL_UNMASKED : 0;
 	for (uint32_t id = 0; id < ISERD_LUNS; id++)
 		nexus->itl[id] = (nexus->itl[id] & (uint16_t)~ITL_UNMASKED) | unlisted;
-	for (uint32_t i = 0; !access->all_luns && i < access->lun_count; i++)
-		if (access->luns[i] < ISERD_LUNS)
-			nexus->itl[access->luns[i]] |= ITL_UNMASKED;
+	nexus->renumbered = !access->all_luns && access->numbers;
+	for (uint32_t i = 0; !access->all_luns && i < access->lun_count; i++) {
+		uint16_t id = access->luns[i], number = access->numbers ? access->numbers[i] : id;
+		if (id >= ISERD_LUNS || number >= ISERD_LUNS)
+			continue;
+		nexus->itl[id] |= ITL_UNMASKED;
+		if (nexus->renumbered) {
+			nexus->ids[number] = id;
+			nexus->numbers[id] = number;
+		}
+	}
 	uint32_t count = 0;
 	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
 		count += nexus_sees(nexus, lun);
@@ -65,23 +84,46 @@ struct disk_nexus *disk_nexus_create(struct disk_queue *queue, const struct disk
 	return nexus;
 }
 
+#define UNSEEN UINT16_MAX
+
+static uint16_t number_if_seen(const struct disk_nexus *nexus, const struct disk_lun *lun)
+{
+	return nexus_sees(nexus, lun) ? nexus_lun_number(nexus, lun) : UNSEEN;
+}
+
+/* A command that came under the LUN's old number must not take the unit attention of the new one. */
+static void end_misaddressed_tasks(struct disk_nexus *nexus, const struct disk_lun *lun)
+{
+	list_for_each(task, &nexus->tasks, struct disk_task, in_nexus) {
+		if (task->lun != lun || task->state == TASK_RUNNING || task->abort_state ||
+		    task->attribute == DISK_FOR_COPY)
+			continue;
+		task->abort_state = ABORT_LUN_REMOVED;
+		if (task->state == TASK_BLOCKED)
+			lun_wake(task->part);
+	}
+}
+
 void disk_nexus_set_access(struct disk_nexus *nexus, const struct disk_access *access)
 {
-	bool saw[ISERD_LUNS] = {0};
+	uint16_t old_numbers[ISERD_LUNS] = {0};
 	queue_lock_all(nexus->queue);
 	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
-		saw[lun->args.id] = nexus_sees(nexus, lun);
+		old_numbers[lun->args.id] = number_if_seen(nexus, lun);
 	set_mask(nexus, access);
 	list_for_each(lun, &nexus->target->luns, struct disk_lun, node) {
-		if (saw[lun->args.id] == nexus_sees(nexus, lun)) {
+		uint16_t number = number_if_seen(nexus, lun);
+		if (number == old_numbers[lun->args.id]) {
 			if (nexus->read_only != access->read_only)
 				*itl_flags(nexus, lun) |= UA_MODE_CHANGED;
 			continue;
 		}
 		nexus->luns_changed = true;
 		nexus_reset_itl(nexus, lun);
+		if (number != UNSEEN)
+			end_misaddressed_tasks(nexus, lun);
 		/* A nexus cannot send RELEASE to a LUN that it no longer sees. */
-		if (lun->reserved_by == nexus)
+		else if (lun->reserved_by == nexus)
 			lun->reserved_by = NULL;
 	}
 	nexus->read_only = access->read_only;

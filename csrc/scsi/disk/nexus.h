@@ -38,10 +38,14 @@ struct disk_nexus {
 	struct list tasks;          /* started and not ended */
 	_Atomic uint32_t lun_count; /* those that it sees; its session reads this without a mutex */
 	bool read_only, draining;
+	bool renumbered;   /* it addresses LUNs through `ids`, and not by their IDs */
 	bool luns_changed; /* a unit attention that any one LUN delivers */
 	struct disk_port port;
 	struct copy_status copies[256]; /* by list identifier */
 	uint16_t itl[ISERD_LUNS];       /* enum itl_flag, by LUN ID */
+	/* By number, and by LUN ID. An entry counts only if the other table agrees, and the LUN is unmasked.
+	 */
+	uint16_t ids[ISERD_LUNS], numbers[ISERD_LUNS];
 };
 
 static inline uint16_t *itl_flags(struct disk_nexus *nexus, const struct disk_lun *lun)
@@ -54,6 +58,12 @@ static inline bool nexus_sees(const struct disk_nexus *nexus, const struct disk_
 	return nexus->itl[lun->args.id] & ITL_UNMASKED;
 }
 
+/* The number with which the nexus addresses a LUN that it sees. */
+static inline uint16_t nexus_lun_number(const struct disk_nexus *nexus, const struct disk_lun *lun)
+{
+	return nexus->renumbered ? nexus->numbers[lun->args.id] : lun->args.id;
+}
+
 static inline bool nexus_may_write(const struct disk_nexus *nexus, const struct disk_lun *lun)
 {
 	return !nexus->read_only && !lun->args.settings.read_only;
@@ -61,7 +71,8 @@ static inline bool nexus_may_write(const struct disk_nexus *nexus, const struct 
 
 /* NULL if there is none, or the nexus may not see it. */
 struct disk_lun *nexus_find_lun(const struct disk_nexus *nexus, const uint8_t field[8]);
-void lun_field_write(uint8_t field[8], uint16_t id);
+struct disk_lun *nexus_lun_at(const struct disk_nexus *nexus, uint32_t number);
+void lun_field_write(uint8_t field[8], uint16_t number);
 /* Sets the nexus's flags for a LUN as after a power-on. Masking stays. */
 void nexus_reset_itl(struct disk_nexus *nexus, const struct disk_lun *lun);
 /* Under all the mutexes. Raises a unit attention for every nexus but `except`. */

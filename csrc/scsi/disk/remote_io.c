@@ -85,7 +85,7 @@ static void execute(struct remote_io *io, struct disk_nexus *nexus)
 	task->cdb[0] = io->writes ? SCSI_WRITE_16 : SCSI_READ_16;
 	put_be64(task->cdb + 2, io->lba);
 	put_be32(task->cdb + 10, io->blocks);
-	lun_field_write(task->lun_field, io->lun->args.id);
+	lun_field_write(task->lun_field, nexus_lun_number(nexus, io->lun));
 	task->offered = io->writes ? io->blocks * io->block_size : 0;
 	task->attribute = DISK_FOR_COPY;
 	io->refusal = SENSE_NONE;

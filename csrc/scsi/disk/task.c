@@ -59,7 +59,7 @@ bool disk_task_is_immediate(const struct disk_task *task)
 bool disk_task_has_lun(const struct disk_task *task)
 {
 	queue_lock(task->queue);
-	bool has_lun = task->lun && !task->lun->closing && nexus_sees(task->nexus, task->lun);
+	bool has_lun = task->lun && task->lun == nexus_find_lun(task->nexus, task->lun_field);
 	queue_unlock(task->queue);
 	return has_lun;
 }

@@ -130,7 +130,7 @@ fn every_key_keeps_its_meaning() {
     assert!(!target.crc && target.srp_without_chap && target.discovery_chap.is_some());
     let (allow, lun) = (&target.allow[0], &target.luns[0]);
     assert_eq!(allow.initiator, InitiatorId::Name("iqn.a:host".into()));
-    assert_eq!(allow.luns, Some(vec![7]));
+    assert_eq!(allow.luns, Some([(7, 7)].into()));
     assert!(allow.read_only && allow.chap.is_some());
     assert_eq!((lun.id, lun.size, lun.block_size), (7, Some(1 << 20), 4096));
     assert_eq!(lun.path.as_deref(), Some(Path::new("/srv/disk")));

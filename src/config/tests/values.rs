@@ -125,8 +125,9 @@ fn an_initiators_own_entry_comes_before_the_wildcard() {
     );
     let terms = |name| {
         let allow = config.targets[0].admit(&initiator(name)).unwrap();
-        let secret = allow.chap.clone().unwrap().initiator.secret;
-        (allow.sees(1), allow.sees(2), allow.read_only, secret)
+        let secret = allow.chap.clone().unwrap().current.initiator.secret;
+        let sees = |lun| allow.lun_at(lun) == Some(lun);
+        (sees(1), sees(2), allow.read_only, secret)
     };
     assert_eq!(
         terms("iqn.a:own"),

@@ -8,7 +8,7 @@ use super::negotiation::{Negotiation, Side};
 use super::target_auth::Authenticator;
 use super::{Flags, ISID, Params, STATUS, Stage, Status, TSIH, VERSION_MIN};
 use crate::proto::Violation;
-use crate::proto::chap::Chap;
+use crate::proto::chap::{Chap, Credential};
 use crate::proto::keys::{self, Incoming, Keys, MAX_TEXT, Outgoing};
 use crate::proto::pdu::{Pdu, opcode};
 
@@ -29,6 +29,8 @@ pub struct Policy {
     /// It must prove one of these, if there are any. A discovery session may have several, one
     /// for each target behind the portal.
     pub chap: Vec<Chap>,
+    /// No longer accepted. They are known only so that a refusal can say so.
+    pub expired: Vec<Credential>,
     /// Also admits an initiator that does not offer CHAP. A wrong secret is still refused.
     pub chap_optional: bool,
     pub portal_group: u16,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::Status;
 use super::target::{Denial, Policy};
-use crate::proto::chap::{Algorithm, Algorithms, Challenge, Chap};
+use crate::proto::chap::{Algorithm, Algorithms, Challenge, Chap, Credential};
 use crate::proto::keys::{Keys, Outgoing};
 use crate::text::quote;
 
@@ -19,6 +19,7 @@ enum Awaiting {
 
 pub(super) struct Authenticator {
     accepted: Vec<Chap>,
+    expired: Vec<Credential>,
     required: bool,
     awaiting: Awaiting,
 }
@@ -35,6 +36,7 @@ impl Authenticator {
     pub fn new(policy: &Policy) -> Self {
         Self {
             accepted: policy.chap.clone(),
+            expired: policy.expired.clone(),
             required: !policy.chap.is_empty() && !policy.chap_optional,
             awaiting: Awaiting::Method,
         }
@@ -123,6 +125,11 @@ impl Authenticator {
             )));
         }
         if proved.is_empty() {
+            if (self.expired.iter()).any(|old| ours.is_met_by(user, &response, old)) {
+                return Err(denial(
+                    "it gave the old CHAP secret, whose `until` has passed; give it the new one",
+                ));
+            }
             let accepted = self.accepted.iter();
             let mut known = accepted.filter(|chap| chap.initiator.user == user);
             if let Some(cause) = known.clone().find_map(Chap::why_unusable) {

@@ -152,15 +152,20 @@ pub fn share_a_store<'a>(
     paths.any(|path| freed.contains(path))
 }
 
-/// A digest of a target's portals and CHAP credentials. XCOPY is allowed between targets with the same
-/// digest: whoever can log in to one as some initiator can log in to the other too, so a copy grants no
-/// new access.
+/// A digest of a target's portals, and of the addresses and CHAP credentials that it admits. XCOPY is
+/// allowed between targets with the same digest: whoever can log in to one as some initiator can log in to
+/// the other too, so a copy grants no new access.
 fn realm(target: &config::Target) -> [u8; 32] {
     let digest = |allow: &config::Allow| {
-        allow.chap.as_ref().map(|chap| {
+        let credential = |chap: &config::Chap| {
             let secret = Sha256::digest(chap.initiator.secret.expose());
             (chap.initiator.user.clone(), hex::encode(secret))
-        })
+        };
+        let chap = allow.chap.as_ref().map(|chap| {
+            let old = chap.old.as_ref().map(credential);
+            (credential(&chap.current), old, chap.until)
+        });
+        (chap, allow.from.clone())
     };
     let is_uniform = (target.allow.windows(2)).all(|pair| digest(&pair[0]) == digest(&pair[1]));
     let proofs = target.allow.iter().map(|allow| {

@@ -1,5 +1,6 @@
 //! Access control and the table of sessions: the part of a login that iSCSI and SRP share.
 
+mod access;
 mod channels;
 mod index;
 
@@ -10,10 +11,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::watch;
 use tracing::warn;
 
+pub use self::access::Caller;
+use self::access::TargetEntry;
 use self::channels::{OWN_CHANNELS, SPARE_CHANNELS, SpareChannels, SrpHost};
 use self::index::Index;
 
-use crate::config::{self, Allow, Chap, InitiatorId, Portal};
+use crate::config::{self, Chap, InitiatorId, LunMap, Portal, TargetChap};
 use crate::control::status;
 use crate::engine::Access;
 
@@ -26,6 +29,8 @@ pub enum AdmissionError {
     NotFound,
     #[error("it is not in the target's `allow`")]
     Forbidden,
+    #[error("its address is not in the `from` of its entry in `allow`")]
+    WrongAddress,
     #[error("it has not passed the CHAP that the target now requires")]
     Unauthenticated,
     #[error("a secret that it needs could not be read at the start; see `iserd status`")]
@@ -54,6 +59,16 @@ pub struct SessionRequest {
     pub proved: Option<Chap>,
 }
 
+impl SessionRequest {
+    fn caller(&self) -> Caller<'_> {
+        Caller {
+            initiator: &self.initiator,
+            address: self.address.ip(),
+            portal: &self.portal,
+        }
+    }
+}
+
 /// Passes on a change of access. The flag says that the initiator's list of LUNs has changed.
 pub type OnAccess = Box<dyn Fn(&Access, bool) + Send>;
 
@@ -72,7 +87,7 @@ struct SessionEntry {
     host: Option<SrpHost>,
     access: Access,
     /// The LUNs that the initiator had at its login, or at the last announced change.
-    luns: Vec<u16>,
+    luns: LunMap,
     on_access: OnAccess,
     termination: watch::Sender<Option<String>>,
     gone: watch::Receiver<()>,
@@ -90,80 +105,28 @@ impl SessionEntry {
         }
         self.gone.clone()
     }
-}
 
-struct TargetEntry {
-    config: Arc<config::Target>,
-    /// The old config, while a reload changes the LUNs. A LUN number may then mean the old store or the
-    /// new one, so a session gets only the access that both configs grant.
-    previous: Option<Arc<config::Target>>,
-    disk: u64,
-}
-
-impl TargetEntry {
-    fn admit(&self, initiator: &InitiatorId, portal: &Portal) -> Result<&Allow, AdmissionError> {
-        if !self.config.listen.contains(portal) {
-            return Err(AdmissionError::NotFound);
-        }
-        let allow = (self.config.admit(initiator)).ok_or(AdmissionError::Forbidden)?;
-        // SRP uses no secret, but is refused too: a target with an unreadable secret is misconfigured.
-        match allow.chap.as_ref().and_then(Chap::why_unusable) {
-            Some(_) => Err(AdmissionError::SecretMissing),
-            None => Ok(allow),
-        }
-    }
-
-    fn access(&self, allow: &Allow, initiator: &InitiatorId) -> Access {
-        let mut access = Access {
-            luns: allow.luns.clone(),
-            read_only: allow.read_only,
-        };
-        match self.previous.as_ref().map(|config| config.admit(initiator)) {
-            None => {}
-            Some(None) => access.luns = Some(Vec::new()),
-            Some(Some(before)) => {
-                access.read_only |= before.read_only;
-                access.luns = access.luns.or_else(|| before.luns.clone());
-                if let Some(luns) = &mut access.luns {
-                    luns.retain(|&lun| before.sees(lun));
-                }
-            }
-        }
-        access
-    }
-
-    fn luns(&self, access: &Access) -> Vec<u16> {
-        let all = || self.config.luns.iter().map(|lun| lun.id).collect();
-        let mut luns: Vec<u16> = access.luns.clone().unwrap_or_else(all);
-        luns.sort_unstable();
-        luns
-    }
-
-    /// Applies this config to a running session. An error means that the session must end.
+    /// Applies a new config of its target. An error means that the session must end.
     ///
     /// A new secret ends no session, so that both ends can take it at different times.
-    fn update_session(&self, session: &mut SessionEntry) -> Result<(), AdmissionError> {
-        let request = &session.request;
-        let allow = self.admit(&request.initiator, &request.portal)?;
-        if required_chap(allow, &request.portal).is_some() && request.proved.is_none() {
+    fn update(&mut self, target: &TargetEntry) -> Result<(), AdmissionError> {
+        let caller = self.request.caller();
+        let allow = target.admit(caller)?;
+        if caller.required_chap(allow).is_some() && self.request.proved.is_none() {
             return Err(AdmissionError::Unauthenticated);
         }
-        let access = self.access(allow, &request.initiator);
-        let luns = self.luns(&access);
-        let announce = self.previous.is_none() && luns != session.luns;
-        if announce || access != session.access {
-            (session.on_access)(&access, announce);
+        let access = target.access(allow, caller);
+        let luns = target.luns(&access);
+        let announce = target.previous.is_none() && luns != self.luns;
+        if announce || access != self.access {
+            (self.on_access)(&access, announce);
         }
-        session.access = access;
+        self.access = access;
         if announce {
-            session.luns = luns;
+            self.luns = luns;
         }
         Ok(())
     }
-}
-
-fn required_chap<'a>(allow: &'a Allow, portal: &Portal) -> Option<&'a Chap> {
-    allow.chap.as_ref().filter(|_| !portal.transport.is_srp())
 }
 
 #[derive(Default)]
@@ -217,7 +180,7 @@ impl Registry {
         let mut ending = Vec::new();
         let mut tables = self.tables();
         for (_, session) in tables.sessions.range_mut(of_target(&name)) {
-            ending.push(match target.update_session(session) {
+            ending.push(match session.update(&target) {
                 Ok(()) => continue,
                 Err(AdmissionError::NotFound) => session.terminate("its portal was closed"),
                 Err(error) => session.terminate(error),
@@ -264,12 +227,11 @@ impl Registry {
     pub fn required_chap(
         &self,
         target: &str,
-        initiator: &InitiatorId,
-        portal: &Portal,
-    ) -> Result<Option<Chap>, AdmissionError> {
+        caller: Caller,
+    ) -> Result<Option<TargetChap>, AdmissionError> {
         let tables = self.tables();
         let target = tables.targets.get(target).ok_or(AdmissionError::NotFound)?;
-        Ok(required_chap(target.admit(initiator, portal)?, portal).cloned())
+        Ok(caller.required_chap(target.admit(caller)?).cloned())
     }
 
     pub fn has_session(&self, request: &SessionRequest, wanted: u16) -> bool {
@@ -287,9 +249,9 @@ impl Registry {
     ) -> Result<SessionSlot, AdmissionError> {
         let tables = &mut *self.tables();
         let target = (tables.targets.get(&request.target)).ok_or(AdmissionError::NotFound)?;
-        let allow = target.admit(&request.initiator, &request.portal)?;
-        let chap = required_chap(allow, &request.portal);
-        if chap.is_some() && chap != request.proved.as_ref() {
+        let allow = target.admit(request.caller())?;
+        let is_proved = |chap: &TargetChap| request.proved.iter().any(|it| chap.accepts(it));
+        if !request.caller().required_chap(allow).is_none_or(is_proved) {
             return Err(AdmissionError::Unauthenticated);
         }
         let sessions = tables.sessions.range(of_target(&request.target));
@@ -314,7 +276,7 @@ impl Registry {
         let key = (request.target.clone(), tables.last_id);
         let (termination, terminated) = watch::channel(None);
         let (present, gone) = watch::channel(());
-        let access = target.access(allow, &request.initiator);
+        let access = target.access(allow, request.caller());
         let session = SessionEntry {
             luns: target.luns(&access),
             request,

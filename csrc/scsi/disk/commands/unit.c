@@ -31,15 +31,15 @@ bool report_luns_run(struct disk_task *task)
 		return refuse_cdb_field(task, 2);
 	if (task->cdb[2] == WELL_KNOWN)
 		return disk_task_reply(task, field, sizeof field);
-	uint32_t count = 0;
-	list_for_each(lun, &nexus->target->luns, struct disk_lun, node)
-		count += nexus_sees(nexus, lun);
+	uint32_t count = nexus->lun_count;
 	put_be32(field, count * (uint32_t)sizeof field);
 	disk_task_reply(task, field, sizeof field);
-	list_for_each(lun, &nexus->target->luns, struct disk_lun, node) {
-		lun_field_write(field, lun->args.id);
-		if (nexus_sees(nexus, lun))
-			disk_task_reply(task, field, sizeof field);
+	for (uint16_t number = 0; count && number < ISERD_LUNS; number++) {
+		if (!nexus_lun_at(nexus, number))
+			continue;
+		lun_field_write(field, number);
+		disk_task_reply(task, field, sizeof field);
+		count--;
 	}
 	nexus->luns_changed = false;
 	return TASK_FINISHED;
