@@ -134,6 +134,15 @@ impl Lease {
         Self::take_within(Limit::current(), purpose, count, 0)
     }
 
+    /// For a use that can do without. It leaves a whole share free for the others of its purpose.
+    pub fn take_spare(purpose: Purpose) -> Result<Self, Exhausted> {
+        let limit = Limit::current();
+        let mut lease = Self::take_within(limit, purpose, 1 + limit.share(), 0)?;
+        budget().leased[purpose as usize] -= limit.share();
+        lease.count = 1;
+        Ok(lease)
+    }
+
     /// For a descriptor that replaces one whose lease is about to end.
     pub fn take_in_advance(purpose: Purpose) -> Result<Self, Exhausted> {
         let limit = Limit::current();

@@ -122,6 +122,10 @@ fn export_table(table: &mut TextTable, exports: &[Export]) {
             errors(table, it.state, &it.health, &it.last_error);
             it.notes.iter().for_each(|it| detail(table, it.clone()));
         }
+        if let Some(it) = &export.socket {
+            part(table, "socket", it.state, &it.path);
+            errors(table, it.state, &it.health, &it.last_error);
+        }
     }
 }
 

@@ -17,7 +17,7 @@ const SYSTEM_STATE_DIR: &str = "/var/lib/iserd";
 const SYSTEM_RUNTIME_DIR: &str = "/run/iserd";
 const CONTROL_SOCKET: &str = "control.sock";
 /// `sun_path` without its final zero.
-const MAX_SOCKET_PATH: usize = 107;
+pub const MAX_SOCKET_PATH: usize = 107;
 const NBD_PORT: u16 = 10809;
 const METRICS_PORT: u16 = 9326;
 const MAX_REACTORS: usize = 64;

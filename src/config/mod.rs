@@ -44,7 +44,8 @@ pub use self::address::{
 };
 pub use self::credentials::is_chap_name;
 pub use self::daemon::{
-    Engine, Initiator, Log, LogFormat, Metrics, Nbd, default_control_socket, default_state_dir,
+    Engine, Initiator, Log, LogFormat, MAX_SOCKET_PATH, Metrics, Nbd, default_control_socket,
+    default_state_dir,
 };
 use self::document::{Document, read_text};
 pub use self::error::{ConfigError, Diagnostic, Invalid, KeyPath, Step};

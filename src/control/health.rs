@@ -179,6 +179,9 @@ pub enum Part {
     Device {
         export: String,
     },
+    Socket {
+        export: String,
+    },
     Discovery {
         url: String,
     },
@@ -214,6 +217,7 @@ impl Part {
                 ("path", names)
             }
             Self::Device { export } => ("device", vec![("export", export)]),
+            Self::Socket { export } => ("socket", vec![("export", export)]),
             Self::Discovery { url } => ("discovery", vec![("url", url)]),
             Self::DiscoveredTarget { url } => ("discovered_target", vec![("url", url)]),
             Self::Target { target } => ("target", vec![("target", target)]),
@@ -244,6 +248,7 @@ impl fmt::Display for Part {
                 source,
             } => write!(out, "export {export}, path {}", with_source(url, source)),
             Self::Device { export } => write!(out, "device of export {export}"),
+            Self::Socket { export } => write!(out, "socket of export {export}"),
             Self::Discovery { url } => write!(out, "discovery at {url}"),
             Self::DiscoveredTarget { url } => write!(out, "discovered target {url}"),
             Self::Target { target } => write!(out, "target {target}"),

@@ -66,6 +66,9 @@ pub struct Export {
     pub read_only: bool,
     pub clients: u64,
     pub device: Option<Device>,
+    /// An earlier release's daemon sends none.
+    #[serde(default)]
+    pub socket: Option<Socket>,
     pub paths: Vec<Path>,
 }
 
@@ -101,6 +104,16 @@ pub struct Device {
     /// What its driver cannot do, and where it differs from the config.
     #[serde(default)]
     pub notes: Vec<String>,
+}
+
+/// An export's own socket. It is up while it listens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Socket {
+    pub path: String,
+    pub state: State,
+    #[serde(flatten)]
+    pub health: Health,
+    pub last_error: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -202,6 +215,10 @@ impl Status {
             if let Some(device) = &each.device {
                 let part = || Part::Device { export: export() };
                 add(device.state, &device.health.problems, &part);
+            }
+            if let Some(socket) = &each.socket {
+                let part = || Part::Socket { export: export() };
+                add(socket.state, &socket.health.problems, &part);
             }
         }
         for Discovery { portal, targets } in &self.discovery {

@@ -44,7 +44,7 @@ enum Subject {
 }
 
 /// The first match counts.
-const SUBJECTS: [(&str, Subject); 10] = [
+const SUBJECTS: [(&str, Subject); 11] = [
     ("iserd::daemon", Subject::Unlimited),
     ("iserd::cli", Subject::Unlimited),
     ("iserd::engine::core", Subject::Prefix),
@@ -53,6 +53,7 @@ const SUBJECTS: [(&str, Subject); 10] = [
     ("iserd::initiator", Subject::Task),
     ("iserd::attach::supervisor", Subject::Task),
     ("iserd::attach", Subject::Text),
+    ("iserd::nbd::export_sockets", Subject::Task),
     ("iserd::target::lun", Subject::Task),
     ("iserd::target::portal_state", Subject::Text),
 ];

@@ -32,6 +32,8 @@ pub enum Error {
     #[error(transparent)]
     Nbd(#[from] nbd::Error),
     #[error(transparent)]
+    Socket(#[from] nbd::SocketError),
+    #[error(transparent)]
     Initiator(#[from] initiator::Failure),
     #[error(transparent)]
     Target(#[from] target::Error),
@@ -46,6 +48,7 @@ pub struct Daemon {
     targets: Arc<SharedTargets>,
     devices: attach::Service,
     nbd: nbd::Server,
+    sockets: nbd::ExportSockets,
     metrics: Option<(Endpoint, JoinHandle<()>)>,
     /// Target names that are still listed in lower case, because initiators know them so.
     lowered_names: Vec<String>,
@@ -56,6 +59,7 @@ pub struct Daemon {
 struct PreparedConfig {
     devices: attach::DetachedDevices,
     nbd: nbd::PreparedSockets,
+    sockets: nbd::PreparedExportSockets,
     targets: target::PreparedTargets,
     metrics: Option<TcpListener>,
 }
@@ -84,13 +88,15 @@ impl Daemon {
         blocking::forbid_on_this_thread();
         let mut daemon = Self {
             nbd: nbd::Server::new(initiator.clone()),
+            sockets: nbd::ExportSockets::new(initiator.clone()),
             devices: attach::Service::new(initiator.clone(), engine.clone(), state.clone(), owner),
             initiator,
             targets: SharedTargets::new(target::Service::new(engine, Some(state))),
             metrics: None,
             lowered_names,
         };
-        let prepared = daemon.prepare(config).await?;
+        let sockets = nbd::ExportSockets::prepare_start(&config.exports);
+        let prepared = daemon.prepare(config, Some(sockets)).await?;
         daemon.devices.adopt_devices().await;
         daemon.commit(config, prepared).await?;
         daemon.devices.attach_configured(config).await;
@@ -101,6 +107,7 @@ impl Daemon {
         Observer {
             initiator: self.initiator.clone(),
             devices: self.devices.clone(),
+            sockets: self.sockets.clone(),
             targets: self.targets.clone(),
         }
     }
@@ -110,7 +117,12 @@ impl Daemon {
     }
 
     /// The half of a change that can refuse a config. It leaves alone whatever is in use.
-    async fn prepare(&self, config: &Config) -> Result<PreparedConfig, Error> {
+    /// The daemon's start brings `sockets` that refuse nothing.
+    async fn prepare(
+        &self,
+        config: &Config,
+        sockets: Option<nbd::PreparedExportSockets>,
+    ) -> Result<PreparedConfig, Error> {
         self.initiator.check(&config.exports, &config.discovers)?;
         let mut nbd = config.nbd.clone();
         if !config.has_exports() {
@@ -124,6 +136,10 @@ impl Daemon {
         }
         Ok(PreparedConfig {
             nbd: self.nbd.prepare(&nbd).await?,
+            sockets: match sockets {
+                Some(sockets) => sockets,
+                None => self.sockets.prepare(&config.exports).await?,
+            },
             targets: self.targets.prepare(&targets).await?,
             metrics: match &config.metrics.listen {
                 Some(at) if !self.serves_metrics_as_in(config) => Some(metrics::listen(at).await?),
@@ -134,15 +150,17 @@ impl Daemon {
     }
 
     /// Applies whatever differs in `config`. An error does not stop the rest from being applied.
+    /// Returns warnings.
     async fn commit(
         &mut self,
         config: &Config,
         prepared: PreparedConfig,
-    ) -> Result<(), target::Error> {
+    ) -> Result<Vec<String>, target::Error> {
         logging::expect_targets(config.targets.len());
         prepared.devices.commit();
         let served = self.targets.commit(prepared.targets).await;
         self.initiator.apply(&config.exports, &config.discovers);
+        let warnings = self.sockets.commit(prepared.sockets).await;
         self.nbd.commit(prepared.nbd).await;
         if !self.serves_metrics_as_in(config) {
             self.close_metrics().await;
@@ -150,7 +168,7 @@ impl Daemon {
             let serving = prepared.metrics.map(serve);
             self.metrics = config.metrics.listen.clone().zip(serving);
         }
-        served
+        served.map(|()| warnings)
     }
 
     async fn close_metrics(&mut self) {
@@ -164,6 +182,7 @@ impl Daemon {
     pub async fn shutdown(mut self) -> bool {
         self.close_metrics().await;
         self.nbd.close().await;
+        self.sockets.close().await;
         self.devices.shutdown().await;
         let flushed = self.initiator.shutdown().await;
         self.devices.requeue_requests().await;

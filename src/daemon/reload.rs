@@ -80,7 +80,7 @@ impl Daemon {
             let config = read(path).await?;
             check_fixed_settings(running, &config)?;
             let identity = self.new_identity(running, &config).await?;
-            let prepared = self.prepare(&config).await;
+            let prepared = self.prepare(&config, None).await;
             let prepared = prepared.map_err(|cause| cause.to_string())?;
             Answer::Ok((config, identity, prepared))
         };
@@ -99,7 +99,8 @@ impl Daemon {
         let mut warnings = Vec::from_iter(running.warnings.iter().map(ToString::to_string));
         warnings.extend(self.devices.attach_configured(running).await);
         warnings.extend(self.targets.status().await.iter().flat_map(target_warnings));
-        served.map_err(|cause| format!("{cause}\nthe rest of the config has been applied"))?;
+        let partly = |cause| format!("{cause}\nthe rest of the config has been applied");
+        warnings.extend(served.map_err(partly)?);
         Ok(Done {
             message: format!("reloaded {}", escape_path(path)),
             warnings,

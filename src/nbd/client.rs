@@ -1,22 +1,24 @@
 //! One NBD client, from its greeting to the hand-over of its socket.
 
+use std::convert::Infallible;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{debug, warn};
 
-use crate::descriptors::{Lease, Purpose};
+use super::places::{OwnPlaces, Place, SharedPlaces};
 use crate::engine::NbdArgs;
-use crate::handshakes;
+use crate::handshakes::{self, Handshakes};
 use crate::initiator::{self, Device, Export};
-use crate::problem::limit_reached;
 use crate::proto::nbd::{Agreement, Handshake, Step};
+use crate::socket::next_connection;
 use crate::text::quote;
 
 /// For each step of the handshake, not for the whole: listing a thousand exports takes many steps.
@@ -29,12 +31,16 @@ pub enum ClientStream {
     Tcp(TcpStream),
 }
 
+/// Which exports a listener's clients can reach.
+enum Scope {
+    All(Arc<SharedPlaces>),
+    One(String, OwnPlaces),
+}
+
 pub struct Clients {
     initiator: initiator::Service,
     started: Instant,
-    limit: AtomicUsize,
-    /// Each client that is being served holds a clone.
-    slots: Arc<()>,
+    scope: Scope,
 }
 
 struct SelectedExport {
@@ -42,31 +48,48 @@ struct SelectedExport {
     /// While this lives, a discovered export stays even if its LUN vanishes.
     _export: Export,
     device: Device,
-    _slot: Arc<()>,
-    _descriptor: Lease,
+    _place: Place,
 }
 
 impl Clients {
-    pub fn new(initiator: initiator::Service) -> Self {
+    fn new(initiator: initiator::Service, scope: Scope) -> Self {
         Self {
             initiator,
             started: Instant::now(),
-            limit: AtomicUsize::new(0),
-            slots: Arc::default(),
+            scope,
         }
     }
 
-    pub fn set_limit(&self, limit: usize) {
-        self.limit.store(limit, Ordering::Relaxed);
+    pub fn of_all_exports(initiator: initiator::Service, places: Arc<SharedPlaces>) -> Self {
+        Self::new(initiator, Scope::All(places))
+    }
+
+    /// They learn nothing of other exports, not even whether a name is in use.
+    pub fn of_export(initiator: initiator::Service, name: String, places: OwnPlaces) -> Self {
+        Self::new(initiator, Scope::One(name, places))
+    }
+
+    fn exports(&self) -> Vec<(String, Export)> {
+        match &self.scope {
+            Scope::All(_) => self.initiator.exports(),
+            Scope::One(own, _) => Vec::from_iter(self.named(own)),
+        }
+    }
+
+    fn named(&self, name: &str) -> Option<(String, Export)> {
+        Some((name.to_owned(), self.initiator.export(name)?))
     }
 
     /// The empty name means the only export, if there is just one.
     async fn find(&self, name: &str) -> Option<(String, Export)> {
+        if let Scope::One(own, _) = &self.scope {
+            return self.named(own).filter(|_| name.is_empty() || name == own);
+        }
         let mut changes = self.initiator.changes();
         loop {
             let found = match name {
-                "" => (self.initiator.exports().try_into().ok()).map(|[only]: [_; 1]| only),
-                _ => (self.initiator.export(name)).map(|export| (name.to_owned(), export)),
+                "" => (self.exports().try_into().ok()).map(|[only]: [_; 1]| only),
+                _ => self.named(name),
             };
             if found.is_some() || !self.initiator.discovers() {
                 return found;
@@ -80,27 +103,27 @@ impl Clients {
         let unknown = || format!("there is no export named {}", quote(name));
         let (name, export) = self.find(name).await.ok_or_else(unknown)?;
         let Ok(Some(device)) = timeout(EXPORT_TIMEOUT, export.device()).await else {
-            let cause = export.view.borrow().last_error();
+            let cause = match self.scope {
+                Scope::All(_) => export.view.borrow().last_error(),
+                // The error has the target's address and name, which other exports may share.
+                Scope::One(..) => Some("`iserd status` says why".into()),
+            };
             let cause = cause.unwrap_or("no answer yet".into());
             return Err(format!("{name} is not up: {cause}"));
         };
-        let limit = self.limit.load(Ordering::Relaxed);
-        if Arc::strong_count(&self.slots) > limit {
-            let cause = format!("there are {limit} already; raise max_clients under [nbd]");
-            warn!("refused an NBD client of {name}: {cause}");
-            limit_reached("max_clients", format!("an NBD client was refused: {cause}"));
-            return Err(format!("the server has its limit of {limit} clients"));
-        }
-        let descriptor = Lease::take(Purpose::Client, 1).map_err(|cause| {
-            warn!("refused an NBD client of {name}: {cause}");
-            cause.to_string()
+        let place = match &self.scope {
+            Scope::All(places) => places.take(),
+            Scope::One(_, places) => places.take(),
+        };
+        let place = place.map_err(|refusal| {
+            warn!("refused an NBD client of {name}: {}", refusal.cause);
+            refusal.answer
         })?;
         Ok(SelectedExport {
-            _descriptor: descriptor,
             name,
             _export: export,
             device,
-            _slot: self.slots.clone(),
+            _place: place,
         })
     }
 
@@ -121,7 +144,7 @@ impl Clients {
                     handshake.handle_bytes(&bytes);
                 }
                 Step::List => {
-                    let exports = self.initiator.exports().into_iter();
+                    let exports = self.exports().into_iter();
                     let up = exports.filter(|(_, export)| export.view.borrow().device.is_some());
                     handshake.handle_list(up.map(|(name, _)| name));
                 }
@@ -161,8 +184,26 @@ impl Clients {
         }
     }
 
+    /// Serves a listener. Dropping this ends the handshakes, but not the clients that are past theirs.
+    pub async fn serve<Accepting>(
+        self: Arc<Self>,
+        handshakes: Handshakes,
+        accept: impl Fn() -> Accepting,
+    ) -> Infallible
+    where
+        Accepting: Future<Output = io::Result<(ClientStream, Option<IpAddr>)>>,
+    {
+        let mut tasks = JoinSet::new();
+        loop {
+            let (stream, peer) = next_connection("NBD", &accept).await;
+            let place = handshakes.begin(peer).await;
+            while tasks.try_join_next().is_some() {}
+            tasks.spawn(self.clone().accept(stream, place));
+        }
+    }
+
     /// Returns once the handshake is over.
-    pub async fn accept(self: Arc<Self>, stream: ClientStream, place: handshakes::Handshake) {
+    async fn accept(self: Arc<Self>, stream: ClientStream, place: handshakes::Handshake) {
         let outcome = tokio::select! {
             biased;
             outcome = self.handshake(stream) => outcome,

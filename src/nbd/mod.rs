@@ -1,20 +1,24 @@
 //! The NBD server's listeners. The handshake runs here, and then the core takes the socket.
 
 mod client;
+mod export_sockets;
+mod places;
 
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use tokio::net::TcpListener;
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::task::JoinHandle;
 use tracing::warn;
 
 use self::client::{ClientStream, Clients};
+pub use self::export_sockets::{ExportSockets, PreparedExportSockets, SocketError, SocketState};
+use self::places::SharedPlaces;
 use crate::config::{self, NbdListen};
 use crate::handshakes::Handshakes;
 use crate::initiator;
-use crate::socket::{PrivateListener, next_connection};
+use crate::socket::PrivateListener;
 
 /// The most handshakes that one listener runs at once.
 const MAX_HANDSHAKES: usize = 512;
@@ -48,18 +52,14 @@ impl NbdListener {
 
     async fn serve(self, clients: Arc<Clients>) {
         let handshakes = Handshakes::new("NBD".into(), MAX_HANDSHAKES);
-        let mut tasks = JoinSet::new();
-        loop {
-            let (stream, peer) = next_connection("NBD", || self.accept()).await;
-            let place = handshakes.begin(peer).await;
-            while tasks.try_join_next().is_some() {}
-            tasks.spawn(clients.clone().accept(stream, place));
-        }
+        clients.serve(handshakes, || self.accept()).await;
     }
 }
 
+/// The listeners that reach every export.
 pub struct Server {
     clients: Arc<Clients>,
+    places: Arc<SharedPlaces>,
     listeners: Vec<(NbdListen, JoinHandle<()>)>,
 }
 
@@ -72,8 +72,10 @@ pub struct PreparedSockets {
 
 impl Server {
     pub fn new(initiator: initiator::Service) -> Self {
+        let places = Arc::<SharedPlaces>::default();
         Self {
-            clients: Arc::new(Clients::new(initiator)),
+            clients: Arc::new(Clients::of_all_exports(initiator, places.clone())),
+            places,
             listeners: Vec::new(),
         }
     }
@@ -97,7 +99,7 @@ impl Server {
     /// Closing a listener does not disconnect the clients that came through it.
     pub async fn commit(&mut self, prepared: PreparedSockets) {
         let settings = prepared.settings;
-        self.clients.set_limit(settings.max_clients);
+        self.places.set_limit(settings.max_clients);
         self.close_unless(|at| settings.listen.contains(at)).await;
         for (address, socket) in prepared.opened {
             if matches!(&address, NbdListen::Tcp(endpoint) if !endpoint.is_loopback()) {

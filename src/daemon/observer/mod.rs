@@ -14,9 +14,10 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 use tracing::debug;
 
-use self::status::{device_status, discovery_status, export_status, missing_export, target_status};
+use self::status::{
+    device_status, discovery_status, export_status, missing_export, socket_status, target_status,
+};
 use super::targets::SharedTargets;
-use crate::attach;
 use crate::control::server::StatusSource;
 use crate::control::status::{Export, Status};
 use crate::control::traffic::Traffic;
@@ -24,11 +25,13 @@ use crate::engine::VolumeStats;
 use crate::initiator::{self, View};
 use crate::problem::REACTOR_TIMEOUT;
 use crate::target::TargetStatus;
+use crate::{attach, nbd};
 
 #[derive(Clone)]
 pub struct Observer {
     pub initiator: initiator::Service,
     pub devices: attach::Service,
+    pub sockets: nbd::ExportSockets,
     pub targets: Arc<SharedTargets>,
 }
 
@@ -72,7 +75,7 @@ impl Observer {
                 Some(row) if row.device.is_none() => row.device = device,
                 Some(row) => {
                     let mut row = row.clone();
-                    (row.name, row.device) = (name, device);
+                    (row.name, row.device, row.socket) = (name, device, None);
                     exports.push(row);
                 }
                 None => exports.push(missing_export(name, &state)),
@@ -83,6 +86,9 @@ impl Observer {
     /// Its exports, paths, targets and LUNs are in the order of the readings.
     fn describe(&self, exports: &[ExportReading], targets: &[TargetStatus]) -> Status {
         let mut exports = Vec::from_iter(exports.iter().map(export_status));
+        for row in &mut exports {
+            row.socket = self.sockets.state(&row.name).map(socket_status);
+        }
         self.add_devices(&mut exports);
         let discovery = self.initiator.discovery().into_iter().map(discovery_status);
         let targets = targets.iter().map(target_status).collect();

@@ -7,6 +7,7 @@ use crate::control::health::{Cause, Health, Problem};
 use crate::control::status::{self, Address, State};
 use crate::engine::VolumeStats;
 use crate::initiator::{Discovery, ExportState, PathStatus, PathView, View};
+use crate::nbd::SocketState;
 use crate::problem::Outage;
 use crate::target::{LunStatus, TargetStatus};
 use crate::text::escape_path;
@@ -85,6 +86,19 @@ pub fn device_status(name: &str, device: &DeviceState) -> status::Device {
     }
 }
 
+pub fn socket_status(socket: SocketState) -> status::Socket {
+    let state = match socket.problem {
+        None if !socket.listening => State::Starting,
+        _ => State::up_if(socket.listening),
+    };
+    status::Socket {
+        path: escape_path(&socket.path),
+        state,
+        health: health(&socket.outage, state, &socket.problem),
+        last_error: socket.problem,
+    }
+}
+
 pub fn export_status(ExportReading { view, stats }: &ExportReading) -> status::Export {
     let (disk, stats) = (view.device.as_ref(), stats.as_deref());
     status::Export {
@@ -97,6 +111,7 @@ pub fn export_status(ExportReading { view, stats }: &ExportReading) -> status::E
         read_only: disk.map_or(view.config.options.read_only, |disk| disk.read_only),
         clients: stats.map_or(0, |stats| stats.clients),
         device: None,
+        socket: None,
         paths: Vec::from_iter(view.paths.iter().map(|path| path_status(path, stats))),
     }
 }
@@ -110,6 +125,7 @@ pub fn missing_export(name: String, device: &DeviceState) -> status::Export {
     };
     status::Export {
         device: Some(device_status(&name, device)),
+        socket: None,
         name,
         state: State::Missing,
         health: Health::new([problem]),

@@ -1,19 +1,25 @@
 //! Socket set-up, and what the listeners of the daemon's services share.
 
+mod owned;
+
 use std::collections::VecDeque;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::net::{TcpSocket, UnixListener, UnixSocket, UnixStream};
 use tokio::sync::{OnceCell, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::{error, info, warn};
 
+pub use self::owned::{OwnedListener, UnnamedListener};
 use crate::state::is_full;
 use crate::text::escape_path;
 use crate::{blocking, descriptors};
@@ -38,7 +44,7 @@ pub fn tcp_socket(address: SocketAddr, tos: Option<u8>) -> io::Result<TcpSocket>
 /// Has a receiver for each socket file that is being removed.
 static REMOVALS: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
 
-/// Returns once the file of every [`PrivateListener`] that has been dropped is gone.
+/// Returns once the file of every Unix listener that has been dropped is gone.
 pub async fn wait_for_removals() {
     REMOVALS.closed().await;
 }
@@ -60,18 +66,60 @@ pub struct PrivateListener {
     path: PathBuf,
 }
 
-/// Removes a socket that a crashed daemon left behind, and nothing else.
-fn remove_stale(path: &Path) -> io::Result<()> {
-    match fs::symlink_metadata(path) {
-        Err(_) => Ok(()),
-        Ok(found) if !found.file_type().is_socket() => {
-            Err(io::Error::other("a file is in the way"))
+fn unix_socket() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    Ok(rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        flags,
+        None,
+    )?)
+}
+
+/// Makes the folders above `path` that are missing. Whatever the umask, every user can enter them, since
+/// each socket's own mode decides who may use it.
+fn make_folder(path: &Path) -> io::Result<()> {
+    let Some(folder) = path.parent().filter(|folder| !folder.is_dir()) else {
+        return Ok(());
+    };
+    make_folder(folder)?;
+    match DirBuilder::new().mode(0o755).create(folder) {
+        Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),
+        Err(cause) => Err(cause),
+        Ok(()) => {
+            let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+            let made = File::options()
+                .read(true)
+                .custom_flags(flags)
+                .open(folder)?;
+            made.set_permissions(Permissions::from_mode(0o755))
         }
-        Ok(_) => match std::os::unix::net::UnixStream::connect(path) {
-            Ok(_) => Err(io::Error::other("another process listens there")),
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path),
-            Err(error) => Err(error),
+    }
+}
+
+/// Whether a crashed daemon has left a socket there. Anything else at that path is an error.
+fn is_stale(path: &Path) -> io::Result<bool> {
+    let in_the_way = |what| Err(io::Error::other(format!("{what} is in the way")));
+    match fs::symlink_metadata(path) {
+        Err(_) => Ok(false),
+        Ok(found) if found.is_symlink() => in_the_way("a symbolic link"),
+        Ok(found) if found.is_dir() => in_the_way("a folder"),
+        Ok(found) if !found.file_type().is_socket() => in_the_way("a file"),
+        // The socket does not block, since a listener's backlog may stay full.
+        Ok(_) => match rustix::net::connect(unix_socket()?, &SocketAddrUnix::new(path)?) {
+            Ok(()) | Err(Errno::AGAIN | Errno::PROTOTYPE) => {
+                Err(io::Error::other("another process listens there"))
+            }
+            Err(Errno::CONNREFUSED) => Ok(true),
+            Err(cause) => Err(cause.into()),
         },
+    }
+}
+
+fn remove_stale(path: &Path) -> io::Result<()> {
+    match is_stale(path)? {
+        true => fs::remove_file(path),
+        false => Ok(()),
     }
 }
 
@@ -79,10 +127,7 @@ async fn listen(path: PathBuf) -> io::Result<BoundSocket> {
     // A removal that came later would take the new file.
     wait_for_removals().await;
     let bind = move || {
-        if let Some(folder) = path.parent() {
-            let mut builder = DirBuilder::new();
-            builder.recursive(true).mode(0o755).create(folder)?;
-        }
+        make_folder(&path)?;
         remove_stale(&path)?;
         let socket = UnixSocket::new_stream()?;
         socket.bind(&path)?;
