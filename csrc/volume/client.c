@@ -25,14 +25,20 @@ void client_begin_batch(struct volume_client *client)
 	client->quota = gives_way ? CLIENT_SHORT_QUOTA : CLIENT_QUOTA;
 }
 
+static inline void count_as_heavy(struct volume_client *client)
+{
+	struct peer *peer = client->queue->peer;
+	client->heavy_until = peer->reactor->now + HEAVY_FOR;
+	if (peer->light_client == client)
+		peer->light_until = 0;
+}
+
 void client_end_batch(struct volume_client *client)
 {
 	struct peer *peer = client->queue->peer;
 	uint64_t now = peer->reactor->now;
 	if (client->requests > LIGHT_DEPTH || client->buffered > LIGHT_BYTES) {
-		client->heavy_until = now + HEAVY_FOR;
-		if (peer->light_client == client)
-			peer->light_until = 0;
+		count_as_heavy(client);
 	} else if (client->requests && now >= client->heavy_until && client->queue->best) {
 		peer->light_until = now + LIGHT_FOR;
 		peer->light_client = client;
@@ -68,7 +74,27 @@ static bool take_memory(struct volume_client *client, struct buffer *buffer, uin
 	return true;
 }
 
-bool client_admit_slow(struct volume_client *client, struct buffer *buffer, uint32_t size, bool modifies)
+static void on_limit_timer(struct timer *timer)
+{
+	struct volume_client *client = container_of(timer, struct volume_client, limit_timer);
+	client->ops->resume(client);
+}
+
+static bool waits_for_limit(struct volume_client *client, uint32_t bytes)
+{
+	struct reactor *reactor = client->queue->reactor;
+	uint64_t due = throttle_save(client->queue->volume->throttle, &client->claim, bytes, reactor->now);
+	if (!due)
+		return false;
+	timer_start(reactor, &client->limit_timer, due - reactor->now);
+	/* It has few requests only because of the limit, so no other client need give way to it. */
+	count_as_heavy(client);
+	/* It may read no reply until it has sent this request. */
+	client->still_ticks = 0;
+	return true;
+}
+
+bool client_admit_slow(struct volume_client *client, struct buffer *buffer, uint32_t size, enum block_op op)
 {
 	if (client->requests >= client->depth ||
 	    (client->buffered && size && client->buffered + size > client->quota)) {
@@ -78,13 +104,20 @@ bool client_admit_slow(struct volume_client *client, struct buffer *buffer, uint
 			client_watch(client);
 		return false;
 	}
-	if (modifies && client->queue->volume->writer_count >= VOLUME_WRITERS &&
+	if (block_op_modifies(op) && client->queue->volume->writer_count >= VOLUME_WRITERS &&
 	    client->requests >= CLIENT_WRITERS)
+		return false;
+	/* A flush is free. Any other request is one operation, and only data counts as bytes. */
+	bool is_charged = client->queue->is_limited && op != BLOCK_FLUSH;
+	uint32_t bytes = op <= BLOCK_WRITE ? size : 0;
+	if (is_charged && waits_for_limit(client, bytes))
 		return false;
 	*buffer = (struct buffer){0};
 	if (size && !take_memory(client, buffer, size) &&
 	    (client->requests || !take_memory(client, buffer, CLIENT_RESERVE)))
 		return false;
+	if (is_charged)
+		throttle_spend(&client->claim, bytes);
 	client->lacks_memory = false;
 	client->buffered += buffer->size;
 	client->requests++;
@@ -147,7 +180,8 @@ int client_attach(struct volume_client *client, struct volume_queue *queue,
 					 .depth = CLIENT_DEPTH,
 					 .quota = CLIENT_QUOTA,
 					 .tick.fire = on_tick,
-					 .close_timer.fire = on_close_timer};
+					 .close_timer.fire = on_close_timer,
+					 .limit_timer.fire = on_limit_timer};
 	int error = arena_map(&client->reserve_memory, CLIENT_RESERVE);
 	if (!error)
 		error = pool_init(&client->reserve, client->reserve_memory.base, CLIENT_RESERVE);
@@ -168,6 +202,7 @@ void client_detach(struct volume_client *client)
 	arena_unmap(&client->reserve_memory);
 	timer_stop(&client->tick);
 	timer_stop(&client->close_timer);
+	timer_stop(&client->limit_timer);
 	list_remove(&client->node);
 	client->queue->stats.clients--;
 	volume_kick(client->queue->volume);

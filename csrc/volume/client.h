@@ -1,9 +1,12 @@
 /*
- * What every front end needs from a volume: a fair share of requests and buffers, detection of a stall that
- * harms other clients, and notice of the volume's end.
+ * What every front end needs from a volume: a fair share of requests, buffers and the export's limits,
+ * detection of a stall that harms other clients, and notice of the volume's end.
  *
  * A buffer is borrowed from the peer's `data` if that has room now. Otherwise it comes from the client's own
  * reserve, and the volume copies the data. So a client only ever waits for its own requests.
+ *
+ * A request that waits for a limit is not admitted. So it holds no memory, no place in the order of writes
+ * and no clock of the volume's, and a drain does not wait for it.
  */
 #pragma once
 
@@ -51,6 +54,9 @@ struct volume_client {
 	uint64_t stuck_at; /* at the last tick */
 	uint32_t still_ticks;
 	struct timer tick, close_timer;
+
+	struct throttle_claim claim;
+	struct timer limit_timer; /* runs while a request waits for a limit */
 };
 
 /* The volume is not draining. Returns 0 or an errno value. */
@@ -65,14 +71,14 @@ void client_begin_batch(struct volume_client *client);
 void client_end_batch(struct volume_client *client);
 
 /* For the two below. */
-bool client_admit_slow(struct volume_client *client, struct buffer *buffer, uint32_t size, bool modifies);
+bool client_admit_slow(struct volume_client *client, struct buffer *buffer, uint32_t size, enum block_op op);
 void client_release_slow(struct volume_client *client, struct buffer *buffer);
 
 /*
  * Admits one more request, with a buffer of `size` bytes, which may be 0. If this returns false, call it
  * again for the same request after the next client_release or `resume`.
  *
- * A client that has no other request is always admitted, but its buffer may then have only CLIENT_RESERVE
+ * A client that has no other request waits only for a limit, but its buffer may then have only CLIENT_RESERVE
  * bytes. It must serve that request in parts.
  */
 static inline bool client_admit(struct volume_client *client, struct buffer *buffer, uint32_t size,
@@ -80,11 +86,11 @@ static inline bool client_admit(struct volume_client *client, struct buffer *buf
 {
 	struct volume_queue *queue = client->queue;
 	if (unlikely(op > BLOCK_WRITE || !size || client->requests >= client->depth ||
-		     client->buffered + size > client->quota || client->lacks_memory || !queue->best ||
-		     (op == BLOCK_WRITE && queue->volume->writer_count >= VOLUME_WRITERS) ||
+		     client->buffered + size > client->quota || client->lacks_memory || queue->is_limited ||
+		     !queue->best || (op == BLOCK_WRITE && queue->volume->writer_count >= VOLUME_WRITERS) ||
 		     queue->share.buffered + size > queue->peer->data_share ||
 		     !pool_take(&queue->peer->data, buffer, size)))
-		return client_admit_slow(client, buffer, size, block_op_modifies(op));
+		return client_admit_slow(client, buffer, size, op);
 	queue->share.buffered += size;
 	client->buffered += size;
 	client->requests++;

@@ -135,6 +135,7 @@ int group_join(struct volume *volume)
 	INVARIANT(group->size == place->size);
 	volume->member = &group->members[place->index];
 	volume->counts = &group->counts;
+	volume->throttle = &group->throttle;
 	pthread_mutex_lock(&group->lock);
 	volume->member->volume = volume;
 	pthread_mutex_unlock(&group->lock);
@@ -159,6 +160,7 @@ bool group_leave(struct volume *volume)
 		return false;
 	volume->member = NULL;
 	volume->counts = &volume->own_counts;
+	volume->throttle = &volume->own_throttle;
 
 	pthread_mutex_lock(&groups_lock);
 	bool is_last = --group->references == 0;

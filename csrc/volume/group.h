@@ -5,6 +5,7 @@
  * - the order of overlapping writes (ranges.h), and the writes in doubt (shared_doubts.c);
  * - the counts of writes that are unflushed or lost, so that a flush on any queue answers for all
  *   (shared_flush.c);
+ * - the export's limits, of which each client takes a slice at a time (base/throttle.h);
  * - which queues have a route, so that one without can pass its requests to another (forward.c).
  *
  * A read on a queue that has a route touches none of this.
@@ -55,6 +56,8 @@ struct volume_group {
 	/* Two sets of queues: in the low half those with a route in use, in the high half those within
 	 * `hold`. */
 	_Atomic uint64_t serving;
+
+	alignas(CACHE_LINE) struct throttle throttle;
 
 	alignas(CACHE_LINE) struct write_counts counts;
 	_Atomic uint64_t polls;

@@ -180,12 +180,24 @@ static bool has_enough_load(const struct pace *other, const struct comparison *c
 	       (double)other->bytes > FACTOR * (double)comparison->bytes * busy_seconds;
 }
 
+/*
+ * Routes may share a bottleneck, such as a limit on the target. The other one is then quick only until its
+ * own queue has built up, and what it serves is taken from the route that lags.
+ */
+static bool shares_bottleneck(const struct route *route, const struct pace *other)
+{
+	const struct comparison *comparison = &route->health.comparison;
+	const struct pace *own = &route->paces[comparison->op];
+	return own->commands && !list_is_empty(&route->pieces) && other->lag >= ROUTE_LAG / 4 &&
+	       2 * (own->bytes + other->bytes) < 3 * comparison->bytes;
+}
+
 static void compare(struct volume_queue *queue, struct route *route)
 {
 	struct comparison *comparison = &route->health.comparison;
 	struct pace *own = &route->paces[comparison->op];
 	const struct pace *other = &queue->best->paces[comparison->op];
-	bool is_quicker = other->lag * FACTOR <= comparison->lag;
+	bool is_quicker = other->lag * FACTOR <= comparison->lag && !shares_bottleneck(route, other);
 	bool is_better = is_quicker && has_enough_load(other, comparison);
 	if (queue->best == route || (other->lag >= ROUTE_LAG && !is_better)) {
 		end_comparison(queue, route, true);

@@ -102,12 +102,19 @@ static void on_tick(struct timer *timer)
 		volume_start_tick(queue);
 }
 
+static void configure_throttle(struct volume *volume)
+{
+	volume->queue.is_limited = throttle_is_set(volume->args.throttle);
+	throttle_configure(volume->throttle, volume->args.throttle);
+}
+
 int volume_init(struct volume *volume, struct peer *peer, struct block_paths *paths,
 		const struct iserd_volume_args *args, const char *name)
 {
 	volume->args = *args;
 	volume->was_writable = !args->read_only;
 	volume->counts = &volume->own_counts;
+	volume->throttle = &volume->own_throttle;
 	cache_configure(volume, args->write_cache);
 	list_init(&volume->writers);
 	list_init(&volume->unadmitted);
@@ -129,11 +136,14 @@ int volume_init(struct volume *volume, struct peer *peer, struct block_paths *pa
 		error = volume->name ? journal_init(volume) : ENOMEM;
 	if (!error)
 		error = group_join(volume);
-	if (error)
+	if (error) {
 		release(volume);
-	else if (args->lost_write)
+		return error;
+	}
+	if (args->lost_write)
 		volume->counts->losses = 1;
-	return error;
+	configure_throttle(volume);
+	return 0;
 }
 
 void volume_configure(struct volume *volume, const struct iserd_volume_args *args)
@@ -148,6 +158,7 @@ void volume_configure(struct volume *volume, const struct iserd_volume_args *arg
 	volume->was_writable |= !args->read_only;
 	cache_configure(volume, old.write_cache);
 	limits_configure(volume);
+	configure_throttle(volume);
 	if (!volume->queue.best && args->hold != old.hold)
 		routes_start_hold(&volume->queue, 0);
 	volume_kick(volume);
@@ -157,6 +168,7 @@ void volume_read_stats(const struct volume *volume, struct iserd_volume_stats *s
 {
 	*stats = volume->queue.stats;
 	stats->buffer_waits = volume->queue.peer->data.waits;
+	stats->throttled = throttle_stats(volume->throttle);
 	for (unsigned state = 0; state < ISERD_REQUEST_STATES; state++) {
 		stats->io.in_flight += stats->states[state];
 		stats->held += state >= ISERD_AWAITS_DISPATCH ? stats->states[state] : 0;

@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "base/throttle.h"
 #include "volume/route.h"
 #include "volume/share.h"
 
@@ -63,6 +64,7 @@ struct volume_queue {
 	struct timer kick_timer;
 
 	struct list clients;
+	bool is_limited; /* `args` has a throttle */
 	struct share share;
 	struct iserd_volume_stats stats;
 
@@ -147,7 +149,8 @@ struct volume {
 
 	uint64_t writes_done; /* its own part of volume_writes_done() */
 	struct write_counts *counts, own_counts;
-	uint32_t errors_seen; /* of those in `counts` */
+	uint32_t errors_seen;                    /* of those in `counts` */
+	struct throttle *throttle, own_throttle; /* like `counts`, a group has one for all */
 	struct cache cache;
 	struct journal journal;
 	uint64_t warned_at;

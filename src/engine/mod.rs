@@ -18,6 +18,7 @@ mod sim;
 mod srp;
 mod sys;
 mod target;
+mod throttle;
 mod types;
 pub mod ublk;
 mod volume;

@@ -84,6 +84,7 @@ pub fn volume_args<'a>(
             Hold::Forever => u64::MAX,
         },
         quarantine: nanoseconds(options.quarantine),
+        throttle: options.throttle.into(),
         max_transfer: transfer(disk),
         max_unmap: if has_unmap(disk) {
             limit(disk, disk.limits.max_unmap.into(), MAX_UNMAP)

@@ -78,6 +78,16 @@ struct iserd_io_stats {
 	uint64_t in_flight;
 };
 
+/* The most operations and bytes in a second. 0: no limit. */
+struct iserd_throttle {
+	uint64_t iops, bandwidth;
+};
+
+/* For how long each of those limits has made I/O wait. */
+struct iserd_throttled {
+	uint64_t iops, bandwidth;
+};
+
 /* The most reactors that one export or target may use. */
 #define ISERD_MAX_QUEUES 32
 

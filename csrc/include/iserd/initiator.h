@@ -97,7 +97,8 @@ struct iserd_volume_args {
 	struct iserd_volume_group group;
 
 	uint64_t size;
-	uint64_t hold, quarantine; /* UINT64_MAX: for ever */
+	uint64_t hold, quarantine;      /* UINT64_MAX: for ever */
+	struct iserd_throttle throttle; /* for the clients of all its queues together */
 	/* In bytes, each a multiple of the block size; 0 where the LUN lacks the command. */
 	uint32_t max_transfer, max_unmap, max_write_same;
 	uint32_t write_cache; /* enum iserd_write_cache */
@@ -238,6 +239,7 @@ struct iserd_volume_stats {
 	uint64_t buffer_waits;     /* of the whole peer */
 	uint64_t unflushed_writes; /* acknowledged and not yet flushed when a link was lost */
 	uint64_t replayed_writes;
+	struct iserd_throttled throttled;      /* of the whole export, so the same on each queue */
 	uint64_t states[ISERD_REQUEST_STATES]; /* requests in each state now; their sum is `io.in_flight` */
 	struct iserd_export_problem problems[ISERD_EXPORT_CAUSES];
 	struct iserd_route_problem routes[ISERD_ROUTES];
