@@ -8,6 +8,7 @@ mod doctor;
 mod manuals;
 mod perf;
 mod run;
+mod session;
 mod status;
 mod table;
 pub mod tool;
@@ -63,6 +64,9 @@ enum Command {
     Attach(control::ExportArguments),
     /// Remove an export's block device, unless it is in use
     Detach(control::ExportArguments),
+    /// Manage the sessions that initiators have with this daemon's targets
+    #[command(subcommand)]
+    Session(session::Command),
     #[command(name = claim::COMMAND, hide = true)]
     HoldDevice {
         device: PathBuf,
@@ -94,6 +98,7 @@ pub fn main() -> ExitCode {
         Command::Reload(socket) => tool::run(socket.change(Change::Reload)),
         Command::Attach(named) => tool::run(named.change(Change::Attach)),
         Command::Detach(named) => tool::run(named.change(Change::Detach)),
+        Command::Session(command) => tool::run(session::run(command)),
         Command::ShortenHold(socket) => tool::run(socket.change(Change::ShortenHold)),
         Command::DisconnectDevice { device } => tool::run(async {
             attach::disconnect(&device)?;

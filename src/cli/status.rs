@@ -8,7 +8,9 @@ use super::control::SocketFlags;
 use super::table::TextTable;
 use super::tool::Outcome;
 use crate::control::health::{Cause, Health, Problem, Time, summary, with_source};
-use crate::control::status::{Address, Discovery, Export, Path, State, Status, Target};
+use crate::control::status::{
+    Address, Discovery, Export, Path, SecretInUse, State, Status, Target,
+};
 use crate::control::{Request, client};
 use crate::text::format_size;
 
@@ -163,6 +165,14 @@ fn target_table(table: &mut TextTable, targets: &[Target]) {
             let mode = access(each.read_only);
             table.note(&format!("  initiator {mode:<8} {}", each.name));
             detail(table, format!("from {} to {}", each.address, each.portal));
+            match each.secret {
+                Some(SecretInUse::Old) => detail(table, "logged in with the old secret".into()),
+                Some(SecretInUse::Retired) => detail(
+                    table,
+                    "logged in with a secret that is no longer accepted".into(),
+                ),
+                _ => {}
+            }
         }
     }
 }

@@ -63,7 +63,7 @@ pub use self::secret_file::{MAX_SECRET_LENGTH, read_secret_file};
 use self::socket::KnownSockets;
 pub use self::socket::{Account, Socket};
 pub use self::source::Source;
-pub use self::target::{Allow, InitiatorId, Lun, Target};
+pub use self::target::{Allow, InitiatorId, Lun, Target, parse_initiator_id};
 pub use self::target_chap::TargetChap;
 pub use self::throttle::Throttle;
 pub use self::units::{parse_duration, parse_size};

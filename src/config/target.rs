@@ -135,8 +135,8 @@ pub struct Lun {
     pub serial: Option<String>,
     pub wwid: Option<Wwid>,
     /// Printable ASCII, like the next.
-    pub vendor: String,
-    pub product: String,
+    pub vendor: Option<String>,
+    pub product: Option<String>,
     /// `format = "raw"`: the store is served even if it looks like an image.
     pub raw: bool,
     pub throttle: Throttle,
@@ -290,7 +290,7 @@ fn allow(
     })
 }
 
-fn parse_initiator_id(text: &str) -> Result<InitiatorId, Invalid> {
+pub fn parse_initiator_id(text: &str) -> Result<InitiatorId, Invalid> {
     if text == "*" {
         return Ok(InitiatorId::Anyone);
     }
@@ -333,8 +333,8 @@ fn lun(lun: Field<spec::Lun>, ids: &mut Unique<u16>, taken: &mut Taken) -> Optio
         write_cache: key!(lun.write_cache).or(true),
         serial,
         wwid,
-        vendor: inquiry_text(key!(lun.vendor), 8).unwrap_or_else(|| "iserd".into()),
-        product: inquiry_text(key!(lun.product), 16).unwrap_or_else(|| "Disk".into()),
+        vendor: inquiry_text(key!(lun.vendor), 8),
+        product: inquiry_text(key!(lun.product), 16),
         raw: key!(lun.format).parse(check_format).is_some(),
         throttle: throttle::validate(key!(lun.iops_limit), key!(lun.bandwidth_limit)),
     };

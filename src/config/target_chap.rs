@@ -40,6 +40,10 @@ impl TargetChap {
             .any(|it| it.initiator == proved.initiator && it.algorithms == proved.algorithms)
     }
 
+    pub fn is_current(&self, proved: &Chap) -> bool {
+        self.current.initiator == proved.initiator
+    }
+
     /// Why some of the accepted credentials cannot be used.
     pub fn why_unusable(&self) -> Option<&str> {
         self.accepted().find_map(Chap::why_unusable)

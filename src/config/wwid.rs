@@ -15,7 +15,7 @@ const TGT_PREFIX: &str = "IET     ";
 pub const TGT_TEXT_LENGTH: usize = 36;
 
 /// An NAA designator: 16 bytes if its first digit is 6, and otherwise 8.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Naa(Vec<u8>);
 
 impl Naa {

@@ -6,6 +6,7 @@
 pub mod client;
 pub mod health;
 pub mod server;
+pub mod sessions;
 pub mod status;
 pub mod traffic;
 
@@ -27,6 +28,8 @@ pub enum Request {
     Status,
     /// Answered with a [`traffic::Traffic`].
     Traffic,
+    /// Answered with a [`sessions::DroppedSessions`].
+    DropSessions(sessions::DropSessions),
     /// Answered with a [`Done`].
     Change(Change),
 }

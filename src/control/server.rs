@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{self, error::TrySendError};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::sessions::{DropSessions, DroppedSessions};
 use super::status::Status;
 use super::traffic::Traffic;
 use super::{Answer, Change, Done, Request, VERSION, VersionedRequest};
@@ -27,6 +28,10 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 pub trait StatusSource: Clone + Send + Sync + 'static {
     fn status(&self) -> impl Future<Output = Status> + Send;
     fn traffic(&self) -> impl Future<Output = Traffic> + Send;
+    fn drop_sessions(
+        &self,
+        request: DropSessions,
+    ) -> impl Future<Output = Answer<DroppedSessions>> + Send;
 }
 
 pub struct ChangeRequest {
@@ -79,6 +84,7 @@ async fn serve_client(mut stream: UnixStream, source: impl StatusSource, queue: 
     let _ = match read_request(&mut stream).await {
         Ok(Request::Status) => reply(stream, Ok(source.status().await)).await,
         Ok(Request::Traffic) => reply(stream, Ok(source.traffic().await)).await,
+        Ok(Request::DropSessions(which)) => reply(stream, source.drop_sessions(which).await).await,
         Ok(Request::Change(change)) => reply(stream, enqueue(&queue, change).await).await,
         Err(refusal) => reply(stream, Err::<(), _>(refusal)).await,
     };

@@ -154,6 +154,8 @@ pub struct Lun {
     #[serde(flatten)]
     pub health: Health,
     pub path: Option<String>,
+    /// As multipath prints it.
+    pub wwid: Option<String>,
     pub size: Option<u64>,
     pub block_size: Option<u32>,
     pub last_error: Option<String>,
@@ -166,6 +168,18 @@ pub struct Initiator {
     pub address: String,
     pub portal: String,
     pub read_only: bool,
+    /// `None` unless the target requires CHAP of it.
+    pub secret: Option<SecretInUse>,
+}
+
+/// The secret with which a session has logged in, as the config sees it now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SecretInUse {
+    Current,
+    Old,
+    /// A new login with it would fail.
+    Retired,
 }
 
 impl Status {

@@ -6,10 +6,12 @@ use tokio::sync::{RwLock, watch};
 use tracing::error;
 
 use crate::config;
-use crate::target::{Error, PreparedTargets, Service, TargetStatus, TargetWatch};
+use crate::target::{Error, PreparedTargets, Registry, Service, TargetStatus, TargetWatch};
 
 pub struct SharedTargets {
     service: RwLock<Service>,
+    /// The sessions, which can be reached during a change.
+    pub registry: Registry,
     /// Answers queries while a change holds the lock, since a change may wait long for a store.
     before_change: watch::Sender<Option<Vec<TargetWatch>>>,
 }
@@ -17,6 +19,7 @@ pub struct SharedTargets {
 impl SharedTargets {
     pub fn new(service: Service) -> Arc<Self> {
         Arc::new(Self {
+            registry: service.registry(),
             service: RwLock::new(service),
             before_change: watch::Sender::default(),
         })

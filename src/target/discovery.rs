@@ -45,6 +45,13 @@ pub fn is_listed(target: &Target, caller: Caller, proved: &[Chap]) -> bool {
     caller.entry(target).is_ok() && target.discovery_chap.as_ref().is_none_or(is_proved)
 }
 
+/// Whether some target is listed only because of its old secret.
+pub fn used_old_secret(targets: &[Arc<Target>], caller: Caller, proved: &[Chap]) -> bool {
+    let listed = targets.iter().filter(|it| is_listed(it, caller, proved));
+    let mut required = listed.filter_map(|target| target.discovery_chap.as_ref());
+    required.any(|chap| !proved.iter().any(|it| chap.is_current(it)))
+}
+
 fn address(host: String, port: u16) -> TargetAddress {
     let group = Some(PORTAL_GROUP);
     TargetAddress { host, port, group }

@@ -133,7 +133,12 @@ impl IscsiHandler {
             self.start_session(slot, &login).await?;
             let (name, remote) = (&login.request.initiator_name, login.remote);
             let (portal, queue) = (&self.incoming.portal, self.incoming.queue.describe());
-            info!("{name} at {remote} logged in to {target} on {portal}{queue}");
+            let secret = if slot.used_old_secret() {
+                ", with the old secret"
+            } else {
+                ""
+            };
+            info!("{name} at {remote} logged in to {target} on {portal}{queue}{secret}");
             self.run_session(&login, Some(&target), slot.tsih()).await
         };
         tokio::select! {
@@ -231,6 +236,14 @@ impl IscsiHandler {
             address: login.remote.ip(),
             portal,
         };
+        if target.is_none()
+            && discovery::used_old_secret(&registry.targets_on(portal), caller, proved)
+        {
+            info!(
+                "{initiator} at {} logged in to discovery on {portal}, with the old secret",
+                login.remote
+            );
+        }
         let visible = || {
             let mut targets = registry.targets_on(portal);
             targets.retain(|each| match target {

@@ -29,7 +29,8 @@ use tracing::warn;
 use self::listener::{Listener, ListenerKey, ListenerSpec, Opened};
 use self::lun::LunSet;
 use self::queues::Queues;
-use self::registry::{EndingSessions, Registry, wait_until_gone};
+pub use self::registry::Registry;
+use self::registry::{EndingSessions, NumberInUse, wait_until_gone};
 pub use self::status::{LunStatus, PortalStatus, TargetStatus, TargetWatch};
 use crate::config::{self, Portal, Transport};
 use crate::engine::disk::{DiskLun, DiskTarget};
@@ -60,6 +61,10 @@ pub enum Error {
     Start(String, engine::Error),
     #[error("the LUNs of {0} may not have been flushed: {1}")]
     Flush(String, String),
+    #[error(transparent)]
+    Number(#[from] NumberInUse),
+    #[error(transparent)]
+    Wwid(#[from] lun::wwids::WwidTaken),
 }
 
 struct RunningTarget {
@@ -114,6 +119,10 @@ impl Service {
 
     /// The half of [`Self::apply`] that can refuse a config. It changes nothing.
     pub async fn prepare(&self, targets: &[config::Target]) -> Result<PreparedTargets, Error> {
+        for target in targets {
+            self.registry.check_numbers(target)?;
+        }
+        lun::wwids::check(targets, self.state.clone()).await?;
         let mut targets = targets.to_vec();
         if self.engine.is_simulated() && self.engine.sim_sockets().is_none() {
             targets.iter_mut().for_each(move_to_fabric);
@@ -270,6 +279,10 @@ impl Service {
             let closing: JoinSet<_> = targets.into_iter().map(close).collect();
             closing.join_all().await.into_iter().collect()
         }
+    }
+
+    pub fn registry(&self) -> Registry {
+        self.registry.clone()
     }
 
     /// A LUN that is being served. A simulation reaches its store through this.

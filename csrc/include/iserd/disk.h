@@ -5,6 +5,8 @@
 
 #define ISERD_LUNS 16384
 #define ISERD_SERIAL_MAX 36
+#define ISERD_NAA_MAX 16
+#define ISERD_DESIGNATORS_MAX 80
 
 struct iserd_disk_target_args {
 	uint64_t id; /* names it for its sessions, on any of its reactors; unique in the process */
@@ -30,9 +32,13 @@ struct iserd_lun_args {
 	uint8_t writable, direct, in_memory, thin, rotational;
 	uint8_t markable;           /* on a file system where store/marker.h is known to work */
 	uint8_t saves_reservations; /* the caller will answer DISK_LUN_WATCH */
-	uint8_t naa[8];
-	uint8_t serial[ISERD_SERIAL_MAX]; /* padded with NULs, like the next */
-	uint8_t name[256];                /* for the log */
+	uint8_t port_group;
+	/* Further descriptors for VPD page 83h. A copy cannot name the LUN by them. */
+	uint8_t designators_length, designators[ISERD_DESIGNATORS_MAX];
+	uint8_t naa[ISERD_NAA_MAX];     /* its type gives its length. Padded with NULs, like the rest. */
+	uint8_t vendor[8], product[16]; /* empty for iserd's own */
+	uint8_t serial[ISERD_SERIAL_MAX];
+	uint8_t name[256]; /* for the log */
 };
 
 enum iserd_lun_cause {

@@ -85,6 +85,12 @@ struct disk_lun {
 		list_for_each(task, &task##_part->tasks, struct disk_task, in_lun)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
+/* By its first byte: only the IEEE Registered Extended type is long. */
+static inline uint8_t naa_length(const uint8_t *naa)
+{
+	return naa[0] >> 4 == 6 ? ISERD_NAA_MAX : 8;
+}
+
 static inline struct disk_queue *lun_first_queue(const struct disk_lun *lun)
 {
 	return lun->target->queues;

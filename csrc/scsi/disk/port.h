@@ -5,7 +5,6 @@
 
 #define PROTOCOL_SRP 4
 #define PROTOCOL_ISCSI 5
-#define PORT_GROUP 1
 #define RELATIVE_PORT_ISCSI 1
 #define RELATIVE_PORT_SRP 2
 

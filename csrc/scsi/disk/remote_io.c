@@ -38,7 +38,7 @@ void directory_set_realm(struct disk_lun *lun, const uint8_t realm[32])
 }
 
 /* Prefers a LUN of the same target. The LUN stays open until the I/O has arrived. */
-static struct disk_lun *directory_get(const struct disk_lun *from, const uint8_t naa[8])
+static struct disk_lun *directory_get(const struct disk_lun *from, const uint8_t naa[ISERD_NAA_MAX])
 {
 	const uint8_t *realm = from->args.settings.realm;
 	struct disk_lun *found = NULL;

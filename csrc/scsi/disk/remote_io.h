@@ -4,13 +4,14 @@
  */
 #pragma once
 
+#include "iserd/disk.h"
 #include "scsi/disk/sense.h"
 
 struct remote_io {
 	/* Set by the caller. */
 	const struct disk_task *origin; /* the copy */
-	uint8_t naa[8];
-	uint32_t block_size; /* the one that the initiator says the LUN has */
+	uint8_t naa[ISERD_NAA_MAX];     /* padded with NULs */
+	uint32_t block_size;            /* the one that the initiator says the LUN has */
 	bool writes;
 	uint64_t lba;
 	uint32_t blocks;

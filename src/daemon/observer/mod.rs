@@ -18,7 +18,9 @@ use self::status::{
     device_status, discovery_status, export_status, missing_export, socket_status, target_status,
 };
 use super::targets::SharedTargets;
+use crate::control::Answer;
 use crate::control::server::StatusSource;
+use crate::control::sessions::{DropSessions, DroppedSessions};
 use crate::control::status::{Export, Status};
 use crate::control::traffic::Traffic;
 use crate::engine::VolumeStats;
@@ -100,6 +102,10 @@ impl StatusSource for Observer {
     async fn status(&self) -> Status {
         let (exports, targets) = self.read(self.views()).await;
         self.describe(&exports, &targets)
+    }
+
+    async fn drop_sessions(&self, request: DropSessions) -> Answer<DroppedSessions> {
+        self.targets.registry.drop_sessions(&request).await
     }
 
     async fn traffic(&self) -> Traffic {

@@ -196,6 +196,7 @@ fn lun_status(lun: &LunStatus) -> status::Lun {
         state,
         health: Health::new(all),
         path: lun.path.as_deref().map(escape_path),
+        wwid: lun.wwid.as_ref().map(ToString::to_string),
         size: lun.served.then_some(lun.size),
         block_size: lun.served.then_some(lun.block_size),
         last_error: lun.error.clone(),

@@ -154,8 +154,9 @@ impl BackingStore {
         // A store that has been served may start with an image that an initiator wrote, so it is not checked.
         let had_blocks = |record: &StoreRecord| record.size >= self.config.block_size.into();
         let was_served = known.is_some_and(had_blocks);
-        let keeps_serial = self.config.serial.is_some() && last.as_ref().is_some_and(had_blocks);
-        if !was_served && !keeps_serial && !self.config.raw {
+        let keeps_identity =
+            self.config.has_fixed_identity() && last.as_ref().is_some_and(had_blocks);
+        if !was_served && !keeps_identity && !self.config.raw {
             image::require_raw(&file, path, found)?;
         }
         remainder?;
@@ -290,6 +291,8 @@ impl BackingStore {
         let ours = &self.config;
         (&ours.path, ours.block_size, &ours.serial)
             == (&config.path, config.block_size, &config.serial)
+            && (&ours.wwid, &ours.vendor, &ours.product)
+                == (&config.wwid, &config.vendor, &config.product)
             && (ours.direct == config.direct || self.traits.in_memory != 0)
             && (self.traits.writable != 0 || config.read_only)
     }

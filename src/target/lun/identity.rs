@@ -27,15 +27,6 @@ pub fn random() -> io::Result<[u8; 16]> {
     Ok(bytes)
 }
 
-/// A locally assigned NAA designator. Hosts name the disk by it, so this rule can never change.
-pub fn naa(serial: &str) -> [u8; 8] {
-    let hash = Sha256::digest(serial);
-    std::array::from_fn(|index| match index {
-        0 => 0x30 | hash[0] & 0x0f,
-        _ => hash[index],
-    })
-}
-
 /// Distinguishes a file from one that replaces it. Inode numbers alone are reused, and device numbers
 /// change.
 pub fn file_fingerprint(path: &Path, metadata: &Metadata) -> String {

@@ -6,10 +6,12 @@ mod backing;
 mod block_device;
 mod identity;
 mod image;
+mod inquiry;
 mod reservations;
 mod shrinkage;
 mod status;
 mod supervisor;
+pub mod wwids;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
@@ -97,7 +99,7 @@ impl LunSet {
                     unchanged.insert(lun.id);
                 }
             } else {
-                let name = format!("{} LUN {}", config.name, lun.id);
+                let name = name_of(config, lun);
                 let handle =
                     LunSupervisor::spawn(name, self.target.clone(), self.state.clone(), desired);
                 self.luns.insert(lun.id, handle);
@@ -127,6 +129,10 @@ impl LunSet {
     pub async fn close(self) -> Result<(), Error> {
         close_all(self.luns).await
     }
+}
+
+fn name_of(target: &config::Target, lun: &config::Lun) -> String {
+    format!("{} LUN {}", target.name, lun.id)
 }
 
 /// They begin to close at once.

@@ -58,9 +58,9 @@ pub fn check_remainder(
     config: &Lun,
     state: Option<&StateDir>,
 ) -> io::Result<()> {
-    // Emptying a file while it is not served is the way to ask for a new disk. Not so with `serial`,
-    // since initiators would take the new disk for the old one.
-    if found == 0 && config.serial.is_none() && record.intact.is_none() {
+    // Emptying a file while it is not served is the way to ask for a new disk. Not so with `serial`
+    // or `wwid`, since initiators would take the new disk for the old one.
+    if found == 0 && !config.has_fixed_identity() && record.intact.is_none() {
         return Ok(());
     }
     let left = whole_blocks(found, config);

@@ -10,8 +10,10 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{error, info, warn};
 
 use super::backing::{BackingStore, StoreChange, size_warning};
-use super::identity::{StoreRecord, naa};
+use super::identity::StoreRecord;
+use super::inquiry::{self, padded};
 use super::status::damage;
+use super::wwids::WwidClaim;
 use super::{LunHandle, LunStatus, reservations, shrinkage};
 use crate::descriptors::{Lease, Purpose};
 use crate::engine::disk::{DiskLun, DiskTarget, Reservations};
@@ -80,7 +82,7 @@ impl LunState {
 struct OpenLun {
     lun: Arc<DiskLun>,
     backing: Arc<BackingStore>,
-
+    wwid: WwidClaim,
     size: u64,
     /// Less than `size` once the store has shrunk.
     intact: u64,
@@ -100,10 +102,6 @@ pub struct LunSupervisor {
     descriptors: Option<Lease>,
     /// Serializes this LUN's blocking work, which goes on even if the supervisor stops waiting for it.
     blocking_lock: Arc<Mutex<()>>,
-}
-
-fn padded<const N: usize>(text: &str) -> [u8; N] {
-    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
 impl LunSupervisor {
@@ -210,6 +208,7 @@ impl LunSupervisor {
             status.served = true;
             status.size = served.size;
             status.serial.clone_from(&served.backing.serial);
+            status.wwid = Some(served.wwid.0.clone());
         }
         self.actual.send_modify(|actual| {
             *actual = LunState {
@@ -270,25 +269,29 @@ impl LunSupervisor {
             return Ok(None);
         };
         let (mut backing, saved) = opened?;
+        let naa = inquiry::naa(&desired.lun, &backing.serial);
+        let wwid = WwidClaim::take(naa, &self.name, &desired.lun).await?;
         let size = backing.traits.settings.size;
         let args = LunArgs {
             settings: desired.settings(size),
             id: desired.lun.id,
             saves_reservations: (self.state.is_some() && backing.is_persistent()).into(),
-            naa: naa(&backing.serial),
-            serial: padded(&backing.serial),
             name: padded(&self.name),
-            ..backing.traits
+            ..inquiry::describe(&desired.lun, &backing.serial, backing.traits)
         };
         let [store, for_flushes] = backing.descriptors()?;
         let lun = (self.target).open_lun(&args, store, for_flushes, saved.as_ref());
         let lun = lun.await.map_err(io::Error::other)?;
         let store = (desired.lun.path.as_deref()).map_or("memory".into(), escape_path);
         let (name, shown, serial) = (&self.name, format_size(size), &backing.serial);
-        info!("{name} serves {shown} of {store}, with serial number {serial}");
+        info!(
+            "{name} serves {shown} of {store}, with WWID {} and serial number {serial}",
+            wwid.0
+        );
         Ok(Some(OpenLun {
             lun: Arc::new(lun),
             backing: Arc::new(backing),
+            wwid,
             size,
             intact: size,
         }))

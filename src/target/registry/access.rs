@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::AdmissionError;
+use super::{AdmissionError, SessionRequest};
 use crate::config::{self, Allow, InitiatorId, LunMap, Portal, TargetChap};
+use crate::control::status::SecretInUse;
 use crate::engine::Access;
 
 /// An initiator's name, and where its connection comes from and goes to.
@@ -70,6 +71,16 @@ impl TargetEntry {
             }
         }
         access
+    }
+
+    pub fn secret_in_use(&self, session: &SessionRequest) -> Option<SecretInUse> {
+        let (caller, proved) = (session.caller(), session.proved.as_ref()?);
+        let chap = caller.required_chap(caller.entry(&self.config).ok()?)?;
+        Some(match (chap.accepts(proved), chap.is_current(proved)) {
+            (true, true) => SecretInUse::Current,
+            (true, false) => SecretInUse::Old,
+            (false, _) => SecretInUse::Retired,
+        })
     }
 
     /// The LUNs behind `access`, as the config has them.

@@ -2,7 +2,9 @@
 
 mod access;
 mod channels;
+mod dropping;
 mod index;
+mod numbers;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
@@ -15,6 +17,7 @@ pub use self::access::Caller;
 use self::access::TargetEntry;
 use self::channels::{OWN_CHANNELS, SPARE_CHANNELS, SpareChannels, SrpHost};
 use self::index::Index;
+pub use self::numbers::NumberInUse;
 
 use crate::config::{self, Chap, InitiatorId, LunMap, Portal, TargetChap};
 use crate::control::status;
@@ -306,6 +309,7 @@ impl Registry {
             address: session.request.address.to_string(),
             portal: session.request.portal.to_string(),
             read_only: session.access.read_only,
+            secret: (tables.targets.get(target)).and_then(|it| it.secret_in_use(&session.request)),
         };
         present.map(describe).collect()
     }
@@ -354,6 +358,13 @@ impl SessionSlot {
     /// Start the session with this value before any await. Later changes come through [`OnAccess`].
     pub fn access(&self) -> Access {
         self.registry.tables().sessions[&self.key].access.clone()
+    }
+
+    pub fn used_old_secret(&self) -> bool {
+        let tables = self.registry.tables();
+        let request = &tables.sessions[&self.key].request;
+        let target = tables.targets.get(&request.target);
+        target.and_then(|it| it.secret_in_use(request)) == Some(status::SecretInUse::Old)
     }
 
     /// Whether the login has replaced any session.

@@ -61,6 +61,7 @@ struct iserd_lun_args rig_lun_args(uint16_t id)
 				       .id = id,
 				       .writable = true,
 				       .saves_reservations = true,
+				       .port_group = 1,
 				       .naa = {0x30, [7] = (uint8_t)id},
 				       .serial = "serial"};
 }

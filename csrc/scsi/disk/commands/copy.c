@@ -87,7 +87,8 @@ static void start_phase(struct copy *copy, enum phase phase)
 	bool backwards = to > from && to - from < copy->length / copy->source.block_size;
 	if (length)
 		at = backwards ? copy->length - copy->copied - length : copy->copied;
-	memcpy(io->naa, end->device + 8, sizeof io->naa);
+	memset(io->naa, 0, sizeof io->naa);
+	memcpy(io->naa, end->device + 8, naa_length(end->device + 8));
 	io->block_size = end->block_size;
 	io->blocks = (uint32_t)(length / end->block_size);
 	if (__builtin_add_overflow(end->lba, at / end->block_size, &io->lba))
@@ -103,7 +104,7 @@ static bool find_end(const struct copy *copy, struct copy_end *end, size_t index
 	*end = (struct copy_end){device, get_be24(device + 29), lba};
 	/* It must be a disk, not the null device, and named by a logical unit's NAA designator. */
 	return !(device[1] & 0x3f) && (device[5] & 0x3f) == DESIGNATOR_NAA &&
-	       device[7] == sizeof copy->io.naa;
+	       device[7] == naa_length(device + 8);
 }
 
 static void start_segment(struct copy *copy)

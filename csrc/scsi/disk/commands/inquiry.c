@@ -9,6 +9,13 @@
 #define NO_DEVICE 0x7f
 #define PAGE_MAX 128
 
+/* Keeps the default if `text` is empty. */
+static void put_name(uint8_t *field, const uint8_t *text, size_t length)
+{
+	for (size_t i = 0; text[0] && i < length; i++)
+		field[i] = text[i] ? text[i] : ' ';
+}
+
 static bool answer_standard(struct disk_task *task)
 {
 	enum {
@@ -29,6 +36,11 @@ static bool answer_standard(struct disk_task *task)
 	};
 	static const char identification[] = VENDOR PRODUCT REVISION;
 	memcpy(data + 8, identification, sizeof identification - 1);
+	if (task->lun) {
+		const struct iserd_lun_args *args = &task->lun->args;
+		put_name(data + 8, args->vendor, sizeof args->vendor);
+		put_name(data + 16, args->product, sizeof args->product);
+	}
 	put_be16(data + 58, SAM_5);
 	put_be16(data + 60, relative_port(task->nexus->port.id) == RELATIVE_PORT_SRP ? SRP : ISCSI);
 	put_be16(data + 62, SPC_4);
@@ -67,11 +79,16 @@ static size_t device_identification(const struct disk_task *task, uint8_t *page)
 	const struct disk_lun *lun = task->lun;
 	const uint8_t *port = task->nexus->port.id;
 	uint8_t port_coding = (uint8_t)(port[0] << 4 | BINARY);
-	/* The unit has one designator. With several, the kernel and udev would name the disk differently. */
-	uint8_t *at = put_designator(page + 4, BINARY, DESIGNATOR_NAA, lun->args.naa, sizeof lun->args.naa);
+	/* As a rule the unit has one designator. With several, the kernel and udev may name it differently.
+	 */
+	uint8_t *at =
+		put_designator(page + 4, BINARY, DESIGNATOR_NAA, lun->args.naa, naa_length(lun->args.naa));
+	size_t more = min32(lun->args.designators_length, ISERD_DESIGNATORS_MAX);
+	memcpy(at, lun->args.designators, more);
+	at += more;
 	at = put_designator(at, port_coding, OF_PORT | RELATIVE_PORT,
 			    (uint8_t[4]){[3] = (uint8_t)relative_port(port)}, 4);
-	at = put_designator(at, port_coding, OF_PORT | GROUP, (uint8_t[4]){[3] = PORT_GROUP}, 4);
+	at = put_designator(at, port_coding, OF_PORT | GROUP, (uint8_t[4]){[3] = lun->args.port_group}, 4);
 	return (size_t)(at - page);
 }
 

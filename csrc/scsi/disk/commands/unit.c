@@ -76,8 +76,12 @@ bool read_capacity_16_run(struct disk_task *task)
 bool report_port_groups_run(struct disk_task *task)
 {
 	/* One group, which is active and optimized and has no other state. */
-	static const uint8_t group[16] = {
-		[1] = 0x01, [3] = PORT_GROUP, [7] = 2, [11] = RELATIVE_PORT_ISCSI, [15] = RELATIVE_PORT_SRP,
+	const uint8_t group[16] = {
+		[1] = 0x01,
+		[3] = task->lun->args.port_group,
+		[7] = 2,
+		[11] = RELATIVE_PORT_ISCSI,
+		[15] = RELATIVE_PORT_SRP,
 	};
 	unsigned format = task->cdb[1] >> 5;
 	if (format > EXTENDED_HEADER)
