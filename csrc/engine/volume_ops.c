@@ -152,6 +152,16 @@ void op_volume_set_route(struct call *call, struct volume_object *owner, const s
 	reply_volume_set_route(call);
 }
 
+void op_volume_drain_route(struct call *call, struct volume_object *owner, const uint32_t *index)
+{
+	if (*index >= ISERD_ROUTES) {
+		call_fail_errno(call, EINVAL);
+		return;
+	}
+	uint32_t state = volume_drain_route(&owner->volume.queue, *index);
+	reply_volume_drain_route(call, &state);
+}
+
 void op_volume_watch(struct call *call, struct volume_object *owner)
 {
 	call_park(&owner->watching, call);

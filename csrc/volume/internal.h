@@ -25,6 +25,8 @@ bool routes_prefer(const struct volume_queue *queue, const struct route *route, 
 void routes_reconsider(struct volume_queue *queue);
 /* Has the route validated again while it stays in use, at a limited rate. */
 void routes_probe_meanwhile(struct volume_queue *queue, const struct route *route);
+/* The route is up. This does nothing to its path. */
+void routes_take_down(struct volume_queue *queue, struct route *route, enum block_path_end why);
 /* Of the carriers. */
 struct route *routes_least_loaded(struct volume_queue *queue);
 /* The route is up, and its LUN has just shown the volume's disk. */
@@ -161,6 +163,10 @@ static inline bool cache_may_hold_writes(const struct volume *volume)
 /* lost_writes.c */
 /* The paths' `write_lost`. */
 void lost_writes_add(void *queue);
+/* The store has failed a flush that no client asked for, while there were unflushed writes. */
+void lost_writes_unasked_flush_failed(struct volume *volume);
+/* Whether another flush may have taken the error that one which has just succeeded should have met. */
+bool lost_writes_may_be_hidden(const struct volume *volume);
 /* Sets or clears the flush's `has_flush_error`. */
 void lost_writes_suspect(struct volume_request *flush, bool is_suspected);
 /* A target need not report a failed flush twice, so a failure that no client saw is kept for them. */

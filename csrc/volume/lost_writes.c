@@ -63,6 +63,18 @@ void lost_writes_add(void *queue)
 		    "has lost a write that it had acknowledged (a deferred error)");
 }
 
+void lost_writes_unasked_flush_failed(struct volume *volume)
+{
+	lose_writes(volume, "has failed a flush that no client asked for, and may have lost writes");
+}
+
+bool lost_writes_may_be_hidden(const struct volume *volume)
+{
+	const struct write_counts *counts = volume->counts;
+	return counts->suspected ||
+	       (counts->drain_flushes && volume->queue.reactor->now < counts->drain_flushes_until);
+}
+
 void lost_writes_suspect(struct volume_request *flush, bool is_suspected)
 {
 	struct volume *volume = flush->volume;
@@ -83,7 +95,7 @@ void lost_writes_flush_failed(struct volume_request *flush)
 	if (flush->origin == FROM_OWNER)
 		count_loss(volume);
 	if (flush->origin != FROM_OWNER && !is_clients_flush && volume_has_unflushed_writes(volume)) {
-		lose_writes(volume, "has failed a flush that no client asked for, and may have lost writes");
+		lost_writes_unasked_flush_failed(volume);
 	} else {
 		/* The error may be that of a write that awaits its own flush. */
 		count_error(volume);

@@ -103,8 +103,7 @@ static enum piece_action on_success(struct piece *piece)
 			return action;
 		if (shared_flush_waits(piece))
 			return PIECE_WAIT;
-		/* Another flush may have taken the error that this one should have met. */
-		if (piece->request->volume->counts->suspected)
+		if (lost_writes_may_be_hidden(piece->request->volume))
 			return PIECE_RETRY;
 		lost_writes_catch_up(piece->request->volume);
 		resend_writes_if_moved(piece);

@@ -70,6 +70,16 @@ struct comparison {
 	uint64_t not_before;
 };
 
+/* See route_drain.c. */
+struct route_drain {
+	bool is_open; /* the route is down, but its path is still up */
+	bool is_flushing, has_tried_flush, has_flushed;
+	uint64_t abort_at;
+	uint64_t covers; /* volume_writes_done() when the flush was sent */
+	struct volume_queue *queue;
+	struct block_command flush;
+};
+
 /* It outlives probes and logins. */
 struct health {
 	enum route_state state;
@@ -99,6 +109,7 @@ struct route {
 	struct health health;
 	struct route_test test;
 	struct swap_check swap_check;
+	struct route_drain drain;
 };
 
 /* For sets of routes. */

@@ -159,11 +159,8 @@ static void report_unflushed(struct volume_queue *queue)
 		 volume->name, count);
 }
 
-static void on_path_down(void *user, uint32_t index, enum block_path_end why)
+void routes_take_down(struct volume_queue *queue, struct route *route, enum block_path_end why)
 {
-	struct volume_queue *queue = user;
-	struct route *route = &queue->routes[index];
-	INVARIANT(route->up);
 	route->up = route->swap_check.is_awaited = false;
 	health_route_down(queue, route, why == PATH_LOST);
 	if (route->wrote && (why == PATH_LOST || why == PATH_LOGGED_OUT)) {
@@ -174,7 +171,18 @@ static void on_path_down(void *user, uint32_t index, enum block_path_end why)
 	/* A logout that the target asked for is followed by a login. */
 	choose_best(queue, why == PATH_CHANGED || why == PATH_LOGGED_OUT ? PROBE_GRACE : 0);
 	if (why == PATH_CHANGED)
-		queue->volume->invalidated(queue->volume, index);
+		queue->volume->invalidated(queue->volume, route->index);
+}
+
+static void on_path_down(void *user, uint32_t index, enum block_path_end why)
+{
+	struct volume_queue *queue = user;
+	struct route *route = &queue->routes[index];
+	INVARIANT(route->up != route->drain.is_open);
+	bool has_drained = route->drain.is_open && why == PATH_CLOSED;
+	route->drain.is_open = false;
+	if (!has_drained)
+		routes_take_down(queue, route, why);
 }
 
 void routes_confirm(struct volume_queue *queue, struct route *route)
@@ -198,6 +206,7 @@ void volume_set_route(struct volume_queue *queue, uint32_t index, uint32_t rank)
 	}
 	route->rank = rank;
 	route->up = true;
+	route->drain.is_open = route->drain.has_flushed = false;
 	/* The owner knows nothing of a swap check, so its word may date from before the pause. */
 	if (route->swap_check.is_awaited)
 		choose_best(queue, 0);

@@ -190,8 +190,9 @@ void volume_close(struct volume *volume)
 	volume->closing = true;
 	for_each_route(route, &volume->queue) {
 		/* A test on a mute route would otherwise keep the volume until it times out. */
-		if (route->up && (route->test.in_flight || route->swap_check.is_awaited ||
-				  route == volume->queue.poll.route))
+		if (route->drain.is_open ||
+		    (route->up && (route->test.in_flight || route->swap_check.is_awaited ||
+				   route == volume->queue.poll.route)))
 			block_path_withdraw(volume->queue.paths, route->index);
 		block_path_close(volume->queue.paths, route->index);
 	}

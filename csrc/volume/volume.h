@@ -44,7 +44,7 @@ struct volume_queue {
 	struct route *best; /* NULL if no route is up */
 	uint8_t carriers;   /* the routes that get new commands: `best`, and those as good */
 	uint8_t avoided;    /* the other routes that are sick */
-	uint32_t tests;     /* test READs, swap checks and polls in flight */
+	uint32_t tests;     /* test READs, swap checks, polls and drains' flushes in flight */
 	uint64_t test_offset;
 	uint64_t next_probe_at;
 	struct timer tick; /* runs while there are requests, problems or routes to check */
@@ -126,6 +126,9 @@ struct write_counts {
 	_Atomic uint32_t losses, losses_reported;
 	_Atomic uint32_t suspected; /* flushes with `has_flush_error`, which may yet be a path's fault */
 	_Atomic uint32_t errors;    /* losses and failed flushes; each may concern a write on any queue */
+	/* The flushes in flight on routes that are being drained, and until when others wait for them. */
+	_Atomic uint32_t drain_flushes;
+	_Atomic uint64_t drain_flushes_until;
 };
 
 struct volume {
@@ -184,6 +187,8 @@ void volume_set_route(struct volume_queue *queue, uint32_t index, uint32_t rank)
 void volume_set_identity_page(struct volume_queue *queue, uint32_t index, const uint8_t *page, size_t size);
 /* The route is down, and the next path of this index is another one. */
 void volume_forget_route(struct volume_queue *queue, uint32_t index);
+/* Takes the route down in good order. Call it again until it is done, or the route is set again. */
+enum iserd_drain_state volume_drain_route(struct volume_queue *queue, uint32_t index);
 /* The target may have lost its cache. Every change of the routes implies this. */
 void volume_suspect_restart(struct volume *volume);
 /* Replaces `inherited` with `count` of struct iserd_range, at any alignment. Returns 0 or ENOMEM. */

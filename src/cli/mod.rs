@@ -6,6 +6,7 @@ mod demo;
 mod discover;
 mod doctor;
 mod manuals;
+mod path;
 mod perf;
 mod run;
 mod session;
@@ -67,6 +68,9 @@ enum Command {
     /// Manage the sessions that initiators have with this daemon's targets
     #[command(subcommand)]
     Session(session::Command),
+    /// Take paths out of use for maintenance, or bring them back
+    #[command(subcommand)]
+    Path(path::Command),
     #[command(name = claim::COMMAND, hide = true)]
     HoldDevice {
         device: PathBuf,
@@ -99,6 +103,7 @@ pub fn main() -> ExitCode {
         Command::Attach(named) => tool::run(named.change(Change::Attach)),
         Command::Detach(named) => tool::run(named.change(Change::Detach)),
         Command::Session(command) => tool::run(session::run(command)),
+        Command::Path(command) => tool::run(path::run(command)),
         Command::ShortenHold(socket) => tool::run(socket.change(Change::ShortenHold)),
         Command::DisconnectDevice { device } => tool::run(async {
             attach::disconnect(&device)?;

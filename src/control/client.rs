@@ -45,6 +45,9 @@ pub async fn ask<T: DeserializeOwned>(socket: &Path, request: &Request) -> Answe
     })?;
     let limit = match request {
         Request::Change(_) => CHANGE_TIMEOUT,
+        Request::DisablePaths(paths) | Request::EnablePaths(paths) => {
+            paths.wait()? + STATUS_TIMEOUT
+        }
         _ => STATUS_TIMEOUT,
     };
     let answer = timeout(limit, exchange(stream, request))

@@ -5,6 +5,7 @@
 
 pub mod client;
 pub mod health;
+pub mod paths;
 pub mod server;
 pub mod sessions;
 pub mod status;
@@ -32,6 +33,10 @@ pub enum Request {
     DropSessions(sessions::DropSessions),
     /// Answered with a [`Done`].
     Change(Change),
+    /// Answered with [`paths::ChangedPaths`], once they have drained.
+    DisablePaths(paths::PathRequest),
+    /// Answered with [`paths::ChangedPaths`].
+    EnablePaths(paths::PathRequest),
 }
 
 /// The daemon makes one change at a time.

@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{self, error::TrySendError};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::paths::{ChangedPaths, PathRequest};
 use super::sessions::{DropSessions, DroppedSessions};
 use super::status::Status;
 use super::traffic::Traffic;
@@ -28,6 +29,12 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 pub trait StatusSource: Clone + Send + Sync + 'static {
     fn status(&self) -> impl Future<Output = Status> + Send;
     fn traffic(&self) -> impl Future<Output = Traffic> + Send;
+    fn disable_paths(
+        &self,
+        paths: PathRequest,
+    ) -> impl Future<Output = Answer<ChangedPaths>> + Send;
+    fn enable_paths(&self, paths: PathRequest)
+    -> impl Future<Output = Answer<ChangedPaths>> + Send;
     fn drop_sessions(
         &self,
         request: DropSessions,
@@ -86,6 +93,8 @@ async fn serve_client(mut stream: UnixStream, source: impl StatusSource, queue: 
         Ok(Request::Traffic) => reply(stream, Ok(source.traffic().await)).await,
         Ok(Request::DropSessions(which)) => reply(stream, source.drop_sessions(which).await).await,
         Ok(Request::Change(change)) => reply(stream, enqueue(&queue, change).await).await,
+        Ok(Request::DisablePaths(paths)) => reply(stream, source.disable_paths(paths).await).await,
+        Ok(Request::EnablePaths(paths)) => reply(stream, source.enable_paths(paths).await).await,
         Err(refusal) => reply(stream, Err::<(), _>(refusal)).await,
     };
 }

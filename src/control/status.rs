@@ -23,11 +23,20 @@ pub enum State {
     Active,
     /// A path is ready to carry I/O.
     Standby,
+    /// A disabled path still has I/O to finish.
+    Draining,
+    /// A command has taken a path out of use.
+    Disabled,
 }
 
 impl State {
     pub fn is_good(self) -> bool {
         matches!(self, Self::Up | Self::Active | Self::Standby)
+    }
+
+    /// Whether it is not good, and no command has asked for that.
+    pub fn is_fault(self) -> bool {
+        !self.is_good() && !matches!(self, Self::Draining | Self::Disabled)
     }
 
     pub fn up_if(condition: bool) -> Self {
@@ -206,7 +215,7 @@ impl Status {
         let mut parts = Vec::new();
         // Names are copied only for these parts, since most of thousands have nothing to tell.
         let mut add = |state: State, problems, part: &dyn Fn() -> Part| {
-            if !state.is_good() || !<[Problem]>::is_empty(problems) {
+            if state.is_fault() || !<[Problem]>::is_empty(problems) {
                 parts.push((part(), state, problems));
             }
         };
@@ -273,7 +282,7 @@ impl Status {
             .find(|problem| problem.lasts())
         {
             Some(problem) => Some((part, problem.cause.words().into())),
-            None => (!state.is_good()).then(|| (part, state.to_string())),
+            None => state.is_fault().then(|| (part, state.to_string())),
         };
         let parts = self.troubled_parts().into_iter();
         parts.filter_map(fault).collect()

@@ -84,6 +84,8 @@ pub struct Export {
     pub buffer_waits: u64,
     pub unflushed_writes: u64,
     pub replayed_writes: u64,
+    #[serde(default)]
+    pub disabled_paths: u64,
 }
 
 /// A portal, a target and perhaps a source address. It sums all exports that use these.
@@ -94,6 +96,9 @@ pub struct Path {
     pub source: Option<String>,
     pub state: State,
     pub cause: Option<Cause>,
+    /// For every one of those exports.
+    #[serde(default)]
+    pub is_disabled: bool,
     pub reconnects: u64,
     pub io: Io,
 }

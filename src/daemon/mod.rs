@@ -99,6 +99,7 @@ impl Daemon {
         let prepared = daemon.prepare(config, Some(sockets)).await?;
         daemon.devices.adopt_devices().await;
         daemon.commit(config, prepared).await?;
+        daemon.initiator.forget_removed_paths();
         daemon.devices.attach_configured(config).await;
         Ok(daemon)
     }

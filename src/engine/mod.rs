@@ -36,7 +36,7 @@ pub use self::sim::{SimListener, SimNetwork, SimSickness, SimSockets, SimSymptom
 pub use self::srp::SrpChannel;
 pub use self::target::{Access, FabricListener, TargetSession};
 pub use self::types::*;
-pub use self::volume::{Extent, RouteIndex, Volume};
+pub use self::volume::{Extent, RouteDrain, RouteIndex, Volume};
 pub use self::volume_problems::{Ending, ExportCause, ExportProblem, PathProblem, Sickness};
 
 /// A time as the C core counts it. What does not fit means for ever.

@@ -56,6 +56,16 @@ pub struct Extent {
     pub zero: bool,
 }
 
+/// What a route that is being drained still has in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteDrain {
+    Commands,
+    Flush,
+    Done,
+    /// Nothing, but the volume has writes that the route has not flushed.
+    Unflushed,
+}
+
 impl Volume {
     /// With one queue.
     pub async fn create(peer: &Peer, name: &str, args: &VolumeArgs) -> Result<Self, Error> {
@@ -135,6 +145,18 @@ impl Volume {
             ..Default::default()
         };
         op::volume_set_route(&self.queues[at.queue], &args).await
+    }
+
+    /// Gives the route no new commands, and flushes through it once the others have ended. Call it again until
+    /// the route has nothing in flight.
+    pub async fn drain_route(&self, at: RouteIndex) -> Result<RouteDrain, Error> {
+        let state = op::volume_drain_route(&self.queues[at.queue], &at.index).await?;
+        Ok(match state {
+            sys::ISERD_DRAIN_COMMANDS => RouteDrain::Commands,
+            sys::ISERD_DRAIN_FLUSH => RouteDrain::Flush,
+            sys::ISERD_DRAIN_DONE => RouteDrain::Done,
+            _ => RouteDrain::Unflushed,
+        })
     }
 
     /// Locks these bytes, which others have left in doubt, and unlocks those of the last such call.

@@ -14,6 +14,7 @@ mod ib_ports;
 mod iscsi;
 mod limits;
 mod local;
+pub mod maintenance;
 mod naming;
 mod overrides;
 mod path;
@@ -40,6 +41,7 @@ pub use self::fence::UncleanMarker;
 pub use self::ib_ports::IbPort;
 pub use self::limits::link_limits;
 pub use self::local::LocalInitiator;
+use self::maintenance::DisabledPaths;
 use self::naming::Names;
 pub use self::probe::Disk;
 pub use self::reconciler::Discovery;
@@ -47,7 +49,7 @@ use self::reconciler::Reconciler;
 use self::remote::Context;
 use self::spelling::ProvenSpellings;
 pub use self::transport::{LoggedIn, Login};
-pub use self::view::{Device, Export, ExportState, PathStatus, PathView, View};
+pub use self::view::{Device, Drain, Export, ExportState, PathStatus, PathView, View};
 use crate::config::{self, Hold, LunAddress};
 use crate::state::{HostIdentity, StateDir, StateError};
 use crate::text::escape;
@@ -70,10 +72,20 @@ pub struct Service {
 impl Service {
     /// `buffer` is the memory for each remote target.
     pub fn new(local: LocalInitiator, buffer: u64, marker: UncleanMarker) -> Self {
+        Self::with_disabled(local, buffer, marker, DisabledPaths::default())
+    }
+
+    fn with_disabled(
+        local: LocalInitiator,
+        buffer: u64,
+        marker: UncleanMarker,
+        disabled: DisabledPaths,
+    ) -> Self {
         let context = Arc::new(Context {
             local: Arc::new(local),
             buffer,
             marker,
+            disabled,
             in_doubt: Arc::default(),
             isids: Default::default(),
             retiring: Mutex::default(),
@@ -93,7 +105,8 @@ impl Service {
         state: &StateDir,
     ) -> Result<Self, StateError> {
         local.proven = ProvenSpellings::load(state)?;
-        let service = Self::new(local, buffer, UncleanMarker::open(state)?);
+        let (marker, disabled) = (UncleanMarker::open(state)?, DisabledPaths::load(state)?);
+        let service = Self::with_disabled(local, buffer, marker, disabled);
         lock(&service.reconciler).names = Names::load(state)?;
         Ok(service)
     }

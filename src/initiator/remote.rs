@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use tokio::sync::{OnceCell, watch};
 
 use super::fence::InDoubtTable;
+use super::maintenance::DisabledPaths;
 use super::session::{IsidLeases, Session};
 use super::view::View;
 use super::{Failure, LocalInitiator, UncleanMarker, lock};
@@ -18,6 +19,7 @@ pub struct Context {
     /// The size of each arena.
     pub buffer: u64,
     pub marker: UncleanMarker,
+    pub disabled: DisabledPaths,
     pub in_doubt: Arc<InDoubtTable>,
     pub isids: IsidLeases,
     /// Exports that have been removed. Each channel closes once its export can no longer write.

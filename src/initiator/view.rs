@@ -43,12 +43,29 @@ pub enum PathStatus {
     /// It is ready to carry I/O.
     Standby,
     Down,
+    /// By command, whatever else is true of it.
+    Disabled,
+}
+
+/// What a disabled path still waits for, in that order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Drain {
+    Commands,
+    Flush,
+    Fence,
+    /// Nothing, but the flush has failed.
+    Failed(String),
+    Done,
 }
 
 #[derive(Clone)]
 pub struct PathView {
     pub address: LunAddress,
     pub state: PathStatus,
+    /// `None` unless it is disabled.
+    pub drain: Option<Drain>,
+    /// On every queue that has it.
+    pub is_sick: bool,
     /// Its place in the volume's statistics.
     pub route: RouteIndex,
     /// Why the LUN cannot be used, although the session is up. If the path is not down: why a queue lacks it.
@@ -70,7 +87,12 @@ impl PathView {
         })
     }
 
-    /// Whether any queue cannot use it.
+    /// Whether any queue can use it.
+    pub fn is_usable(&self) -> bool {
+        self.state <= PathStatus::Standby
+    }
+
+    /// Whether any queue cannot use it, although it is enabled.
     pub fn is_impaired(&self) -> bool {
         self.state == PathStatus::Down || self.problem.is_some()
     }
@@ -78,7 +100,8 @@ impl PathView {
     /// Why it is down, or else why it last was.
     pub fn last_error(&self) -> Option<String> {
         let of_session = || self.session.state.borrow().last_error.clone();
-        self.problem.clone().or_else(of_session)
+        let error = self.problem.clone().or_else(of_session);
+        error.filter(|_| self.state != PathStatus::Disabled)
     }
 }
 
@@ -137,7 +160,10 @@ impl View {
         let error_of = |path: &PathView| Some(format!("{}: {}", path.address, path.last_error()?));
         let is_down = |path: &&PathView| path.state == PathStatus::Down;
         let down = self.paths.iter().filter(is_down);
-        down.chain(&self.paths).find_map(error_of)
+        let disabled = (self.paths.iter()).find(|path| path.state == PathStatus::Disabled);
+        let disabled = disabled.filter(|_| self.paths.iter().all(|path| path.drain.is_some()));
+        (down.chain(&self.paths).find_map(error_of))
+            .or_else(|| Some(format!("{}: it is disabled", disabled?.address)))
     }
 }
 
@@ -170,7 +196,8 @@ impl Export {
     pub async fn first_attempt(&self) -> Result<Device, String> {
         let mut view = self.view.clone();
         let all_failed = |view: &View| {
-            !view.expects_path && view.paths.iter().all(|path| path.last_error().is_some())
+            let has_failed = |path: &PathView| path.last_error().is_some() || path.drain.is_some();
+            !view.expects_path && view.paths.iter().all(has_failed)
         };
         let view = view.wait_for(|view| view.device.is_some() || all_failed(view));
         let view = view.await.map_err(|_| "the export was removed")?;

@@ -108,6 +108,8 @@ fn encode_exports(out: &mut Out, exports: &[Export]) -> fmt::Result {
     all.number(out, "size_bytes", "The disk's size.", |it| it.size)?;
     let help = "NBD connections, including that of an attached device.";
     all.number(out, "clients", help, |it| it.clients)?;
+    let help = "Paths that a command has disabled.";
+    all.number(out, "disabled_paths", help, |it| it.disabled_paths)?;
     let help = "Operations that wait for a path or a fence.";
     all.number(out, "held", help, |it| it.held)?;
     let states = all.members.iter().flat_map(|(labels, it)| {
@@ -138,6 +140,8 @@ fn encode_paths(out: &mut Out, paths: &[Path]) -> fmt::Result {
     all.number(out, "up", help, |it| it.state.is_good().into())?;
     let help = "Whether it is neither down nor sick for any export.";
     all.number(out, "healthy", help, |it| it.cause.is_none().into())?;
+    let help = "Whether a command has disabled it for all its exports.";
+    all.number(out, "disabled", help, |it| it.is_disabled.into())?;
     let help = "Logins after the first.";
     all.number(out, "reconnects_total", help, |it| it.reconnects)?;
     all.io(out, |it| &it.io)

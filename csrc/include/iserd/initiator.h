@@ -127,6 +127,13 @@ struct iserd_route_args {
 	uint8_t is_removed;     /* with no link: the next path at this index is another, with no past */
 };
 
+enum iserd_drain_state {
+	ISERD_DRAIN_COMMANDS, /* some are still in flight */
+	ISERD_DRAIN_FLUSH,    /* its flush is */
+	ISERD_DRAIN_DONE,
+	ISERD_DRAIN_UNFLUSHED, /* done, but the volume has writes that the route has not flushed */
+};
+
 struct iserd_invalidations {
 	/* For each route, how often the volume has cleared it because its LUN reported a change. */
 	uint32_t counts[ISERD_ROUTES];

@@ -213,9 +213,14 @@ fn row_inputs(traffic: &Traffic) -> [(&'static str, RowInputs<'_>); 3] {
         .map(|each| (each.name.clone(), fault(each.state, each.cause), &each.io));
     let paths = traffic.paths.iter().map(|each| {
         let url = format!("{}/{}", each.portal, each.target);
+        let state = if each.is_disabled {
+            State::Disabled
+        } else {
+            each.state
+        };
         (
             with_source(&url, &each.source),
-            fault(each.state, each.cause),
+            fault(state, each.cause),
             &each.io,
         )
     });
@@ -283,7 +288,9 @@ impl Screen {
             let mut rows = Vec::from_iter(rows);
             rows.sort_by_key(|row| Reverse(row.weight(order)));
             for row in rows {
-                let style = if row.fault.is_none() { PLAIN } else { ALARM };
+                let is_alarming =
+                    (row.fault.as_ref()).is_some_and(|it| *it != State::Disabled.to_string());
+                let style = if is_alarming { ALARM } else { PLAIN };
                 let (suffix, figures) = (row.suffix(), row.figures(self.interval));
                 let name = fit(&row.name, room.saturating_sub(suffix.len()));
                 let name = fit(&format!("{}{suffix}", name.trim_end()), room);

@@ -3,6 +3,7 @@
 //! A query waits for nothing but the reactors, and for those only briefly. It asks them about all parts at
 //! once, so that they answer in batches.
 
+mod paths;
 mod problems;
 mod status;
 mod traffic;
@@ -19,6 +20,7 @@ use self::status::{
 };
 use super::targets::SharedTargets;
 use crate::control::Answer;
+use crate::control::paths::{ChangedPaths, PathRequest};
 use crate::control::server::StatusSource;
 use crate::control::sessions::{DropSessions, DroppedSessions};
 use crate::control::status::{Export, Status};
@@ -92,7 +94,8 @@ impl Observer {
             row.socket = self.sockets.state(&row.name).map(socket_status);
         }
         self.add_devices(&mut exports);
-        let discovery = self.initiator.discovery().into_iter().map(discovery_status);
+        let describe = |each| discovery_status(each, |at| self.initiator.is_portal_disabled(at));
+        let discovery = self.initiator.discovery().into_iter().map(describe);
         let targets = targets.iter().map(target_status).collect();
         Status::new(problems::of_limits(), exports, discovery.collect(), targets)
     }
@@ -106,6 +109,14 @@ impl StatusSource for Observer {
 
     async fn drop_sessions(&self, request: DropSessions) -> Answer<DroppedSessions> {
         self.targets.registry.drop_sessions(&request).await
+    }
+
+    async fn disable_paths(&self, request: PathRequest) -> Answer<ChangedPaths> {
+        paths::disable(&self.initiator, request).await
+    }
+
+    async fn enable_paths(&self, request: PathRequest) -> Answer<ChangedPaths> {
+        paths::enable(&self.initiator, request).await
     }
 
     async fn traffic(&self) -> Traffic {

@@ -6,7 +6,7 @@ use crate::config::Portal;
 use crate::control::health::{Cause, Health, Problem};
 use crate::control::status::{self, Address, State};
 use crate::engine::VolumeStats;
-use crate::initiator::{Discovery, ExportState, PathStatus, PathView, View};
+use crate::initiator::{Discovery, Drain, ExportState, PathStatus, PathView, View};
 use crate::nbd::SocketState;
 use crate::problem::Outage;
 use crate::target::{LunStatus, TargetStatus};
@@ -42,16 +42,25 @@ fn address(url: String, state: State, last_error: Option<String>, outage: &Outag
     }
 }
 
-fn path_status(path: &PathView, stats: Option<&VolumeStats>) -> status::Path {
-    let state = match path.state {
+pub fn path_state(path: &PathView) -> State {
+    match path.state {
         PathStatus::Active => State::Active,
         PathStatus::Standby => State::Standby,
         PathStatus::Down => State::Down,
-    };
+        PathStatus::Disabled => match path.drain {
+            Some(Drain::Done | Drain::Failed(_)) => State::Disabled,
+            _ => State::Draining,
+        },
+    }
+}
+
+fn path_status(path: &PathView, stats: Option<&VolumeStats>) -> status::Path {
+    let state = path_state(path);
     let last_error = path.last_error();
     let of_all_queues = State::up_if(!path.is_impaired());
     let outage = problems::of_outage(&path.outage, of_all_queues, last_error.as_deref());
     let sickness = stats.and_then(|stats| stats.path_problem(path.route));
+    let sickness = sickness.filter(|_| path.state != PathStatus::Disabled);
     let rdma = path.session.state.borrow().rdma.clone();
     status::Path {
         address: Address {
@@ -146,7 +155,18 @@ fn attempt_status(url: String, works: bool, error: Option<String>, outage: &Outa
     address(url, state, error, outage)
 }
 
-pub fn discovery_status(discovery: Discovery) -> status::Discovery {
+/// A portal is expected to be off if all paths through it are disabled.
+fn unless_disabled(mut status: Address, is_disabled: impl FnOnce() -> bool) -> Address {
+    if !status.state.is_good() && is_disabled() {
+        (status.state, status.health, status.last_error) = (State::Disabled, Health::new([]), None);
+    }
+    status
+}
+
+pub fn discovery_status(
+    discovery: Discovery,
+    is_disabled: impl Fn(&Portal) -> bool,
+) -> status::Discovery {
     let (portal, progress) = (discovery.portal.to_string(), discovery.progress);
     let named = discovery.targets.into_iter().map(|target| {
         let url = format!("{}/{}", target.portal, target.name);
@@ -159,7 +179,7 @@ pub fn discovery_status(discovery: Discovery) -> status::Discovery {
             until: stuck.until.map(Into::into),
         });
         status.health = Health::new(status.health.problems.into_iter().chain(problem));
-        status
+        unless_disabled(status, || is_disabled(&target.portal))
     });
     let misnamed = progress.misnamed.into_iter().map(|cause| {
         attempt_status(
@@ -169,14 +189,16 @@ pub fn discovery_status(discovery: Discovery) -> status::Discovery {
             &progress.misnaming,
         )
     });
+    let targets = named.chain(misnamed).collect();
+    let portal = attempt_status(
+        portal,
+        progress.works,
+        progress.last_error,
+        &progress.outage,
+    );
     status::Discovery {
-        targets: named.chain(misnamed).collect(),
-        portal: attempt_status(
-            portal,
-            progress.works,
-            progress.last_error,
-            &progress.outage,
-        ),
+        targets,
+        portal: unless_disabled(portal, || is_disabled(&discovery.portal)),
     }
 }
 

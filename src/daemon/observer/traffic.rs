@@ -58,6 +58,7 @@ pub async fn read_paths(
             source,
             state: State::up_if(is_up),
             cause: None,
+            is_disabled: true,
             reconnects,
             io: (&io).into(),
         };
@@ -81,6 +82,12 @@ fn export_traffic((reading, shown): (&ExportReading, &status::Export)) -> Option
         buffer_waits: stats.buffer_waits,
         unflushed_writes: stats.unflushed_writes,
         replayed_writes: stats.replayed_writes,
+        disabled_paths: reading
+            .view
+            .paths
+            .iter()
+            .filter(|it| it.drain.is_some())
+            .count() as u64,
     })
 }
 
@@ -113,10 +120,9 @@ pub fn combine(
     let exports = exports.iter().zip(&status.exports);
     for (reading, shown) in exports.clone() {
         for (path, shown) in reading.view.paths.iter().zip(&shown.paths) {
-            if let Some(cause) = shown.address.health.cause()
-                && let Some(total) = paths.get_mut(&key_of(path))
-            {
-                total.cause.get_or_insert(cause);
+            if let Some(total) = paths.get_mut(&key_of(path)) {
+                total.cause = total.cause.or(shown.address.health.cause());
+                total.is_disabled &= path.drain.is_some();
             }
         }
     }

@@ -2,6 +2,7 @@
 //! and applies their decisions to the volume.
 
 mod adoption;
+mod drain;
 mod publish;
 mod routes;
 
@@ -18,8 +19,9 @@ use tracing::{error, info};
 
 use super::Failure;
 use super::fence::{ExportedDisk, LostWrite, MarkerEntry, TargetPort, VolumeFences};
+use super::maintenance::DisabledSet;
 pub use super::path::HEAD_START;
-use super::path::{AdoptedDisk, Attempt, Nexus, Path, PathReport, PathSet, PathTask};
+use super::path::{AdoptedDisk, Attempt, Nexus, Path, PathId, PathReport, PathSet, PathTask};
 use super::remote::Remote;
 use super::session::Session;
 use super::view::{Export, View};
@@ -62,6 +64,9 @@ struct PathIo {
     recorded_port: Option<TargetPort>,
     /// Why the volume refused its settings or this route at the last update.
     route_error: Option<String>,
+    /// It counts only while the path is disabled.
+    drain: drain::Step,
+    session_use: Arc<()>,
 }
 
 /// What the task knows of one of the volume's queues.
@@ -108,6 +113,8 @@ struct ExportTask {
     /// At most one.
     attempt: JoinSet<(Attempt, Result<bool, Failure>)>,
     fences_changed: Arc<Notify>,
+    disabled: watch::Receiver<DisabledSet>,
+    drain_flushes: JoinSet<(PathId, Result<(), engine::Error>)>,
     next_update: Option<Instant>,
     tasks: JoinSet<()>,
 }
@@ -139,6 +146,8 @@ pub fn start(remote: Arc<Remote>, desired: DesiredExport) -> Running {
         queues: (0..queues).map(|_| Queue::default()).collect(),
         attempt: JoinSet::new(),
         fences_changed: Arc::default(),
+        disabled: remote.context.disabled.subscribe(),
+        drain_flushes: JoinSet::new(),
         next_update: None,
         tasks: JoinSet::new(),
     };
@@ -192,6 +201,8 @@ impl ExportTask {
             self.update().await;
         }
         drop(desired);
+        // Its disabled paths are about to be forgotten, and the last flush must not use them.
+        self.disabled = watch::Sender::default().subscribe();
 
         if let Some(volume) = self.volume.clone() {
             return self.close(&volume).await;
@@ -234,6 +245,7 @@ impl ExportTask {
         let closed = volume.close();
         self.tasks.shutdown().await;
         self.attempt.shutdown().await;
+        self.drain_flushes.shutdown().await;
         self.set.paths.clear();
         self.view.send_modify(|view| view.paths.clear());
         let mut is_clean = matches!(drained, Ok(Ok(())));
@@ -266,6 +278,8 @@ impl ExportTask {
             }
             () = sleep_until(self.next_update.unwrap_or_else(Instant::now)), if self.next_update.is_some() => {}
             () = self.fences_changed.notified() => {}
+            Ok(()) = self.disabled.changed() => self.follow_disabled(),
+            Some(Ok((id, outcome))) = self.drain_flushes.join_next() => self.handle_drain_flush(id, outcome),
             true = all_ended(&mut self.predecessors) => {}
         }
     }
@@ -311,6 +325,7 @@ impl ExportTask {
             }
         }
         self.set.paths.sort_by_key(position);
+        self.follow_disabled();
     }
 
     fn add_path(&mut self, address: &LunAddress, session: &Arc<Session>) {
@@ -338,6 +353,8 @@ impl ExportTask {
                 reports: self.reports.0.clone(),
             };
             PathIo {
+                drain: drain::Step::default(),
+                session_use: session.use_for_path(false),
                 session,
                 route,
                 invalidations,
@@ -365,6 +382,7 @@ impl ExportTask {
         self.record_paths().await;
         self.poll_paths().await;
         self.update_routes().await;
+        self.drain_routes().await;
         if let Some((fences, adopted)) = self.fences.as_mut().zip(self.set.adopted.as_ref())
             && let Some(pause) = fences.update(exported(&self.set.config, adopted)).await
         {
@@ -372,5 +390,6 @@ impl ExportTask {
         }
         let is_unreported = (self.queues.iter()).any(|it| it.invalidations.lost_write != 0);
         self.record_lost_write(is_unreported).await;
+        self.end_drains().await;
     }
 }

@@ -3,7 +3,7 @@
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{ExportTask, PathIo};
+use super::{ExportTask, PathIo, drain};
 use crate::initiator::limits::can_trim;
 use crate::initiator::path::{AdoptedDisk, Path};
 use crate::initiator::view::{Device, PathStatus, PathView, View};
@@ -21,6 +21,7 @@ impl ExportTask {
     fn status_of(&self, path: &Path<PathIo>) -> PathStatus {
         let others = (self.set.paths.iter()).filter(|it| it.io.route.queue == path.io.route.queue);
         match self.preference(path) {
+            _ if path.is_disabled => PathStatus::Disabled,
             None => PathStatus::Down,
             own if own == others.filter_map(|it| self.preference(it)).min() => PathStatus::Active,
             _ => PathStatus::Standby,
@@ -39,10 +40,17 @@ impl ExportTask {
             let queue = path.io.route.queue;
             Some(format!("queue {queue} cannot use it: {cause}"))
         };
-        let is_partly_up = state != PathStatus::Down;
+        let is_partly_up = state < PathStatus::Down;
+        let is_sick = |path: &Path<PathIo>| {
+            let route = path.io.route;
+            (self.queues[route.queue].invalidations.sickness(route)).is_some()
+        };
+        let mut routed = queues.iter().filter(|path| path.state.rank().is_some());
         PathView {
             address: first.address.clone(),
             state,
+            drain: drain::progress(queues),
+            is_sick: is_partly_up && routed.all(is_sick),
             route: first.io.route,
             problem: match is_partly_up {
                 true => queues.iter().find_map(why_lacking),

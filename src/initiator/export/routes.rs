@@ -26,6 +26,17 @@ fn symptom(sickness: Sickness) -> &'static str {
     }
 }
 
+/// `None` if its LUN has not answered a probe.
+fn routed_path(path: &Path<PathIo>) -> Option<RoutedPath> {
+    Some(RoutedPath {
+        link: path.io.nexus.as_ref()?.link.clone(),
+        address: path.address.clone(),
+        session: path.io.session.clone(),
+        relative_port: path.probe.disk().and_then(|disk| disk.info.relative_port),
+        entry: path.io.entry.clone(),
+    })
+}
+
 impl ExportTask {
     pub(super) fn handle_volume_change(&mut self, queue: usize, new: RouteInvalidations) {
         let old = std::mem::replace(&mut self.queues[queue].invalidations, new);
@@ -153,29 +164,29 @@ impl ExportTask {
         // Routes are set before others are cleared, so that the volume is never without one in between.
         let mut paths = Vec::from_iter(self.set.paths.iter_mut().enumerate());
         paths.sort_by_key(|(_, path)| path.state.rank().is_none());
-        let (mut calls, mut routed) = (Vec::new(), Vec::new());
+        let (mut calls, mut routed, mut spare) = (Vec::new(), Vec::new(), Vec::new());
         for (index, path) in paths {
-            let route = (path.state.rank().zip(path.io.nexus.as_mut())).map(|(rank, nexus)| {
-                routed.push(RoutedPath {
-                    address: path.address.clone(),
-                    session: path.io.session.clone(),
-                    link: nexus.link.clone(),
-                    relative_port: path.probe.disk().and_then(|disk| disk.info.relative_port),
-                    entry: path.io.entry.clone(),
-                });
-                Route {
+            if path.is_disabled {
+                // Without its entry, which goes when the drain ends.
+                let portal = routed_path(path).map(|it| RoutedPath { entry: None, ..it });
+                spare.extend(portal.filter(|_| path.probe.disk().is_some()));
+                // Its drain clears the route.
+                continue;
+            }
+            routed.extend(path.state.rank().and_then(|_| routed_path(path)));
+            let route =
+                (path.state.rank().zip(path.io.nexus.as_mut())).map(|(rank, nexus)| Route {
                     was_reset: std::mem::take(&mut nexus.was_reset),
                     link: &nexus.link.link,
                     lun: nexus.lun,
                     rank,
                     invalidations: nexus.invalidations,
                     identity_page: &nexus.identity_page,
-                }
-            });
+                });
             calls.push((index, volume.set_route(path.io.route, route)));
         }
         if let Some(fences) = &mut self.fences {
-            fences.set_routes(routed);
+            fences.set_routes(routed, spare);
         }
         self.publish();
         let configured = configured.await;

@@ -278,6 +278,11 @@ impl UncleanMarker {
             .await
     }
 
+    /// Returns once the paths whose entries have been dropped are off the record.
+    pub(crate) async fn save(&self) -> Written {
+        save(self.files.clone(), |_, _| Ok(())).await
+    }
+
     /// `at` is the path that led to the disk.
     pub(crate) fn find_lost_write(&self, disk: ExportedDisk, at: &LunAddress) -> Option<LostWrite> {
         let all = &lock(&self.files.as_ref()?.desired).lost_writes;

@@ -82,6 +82,13 @@ pub struct Crash {
     pub cannot_fence: bool,
 }
 
+impl Crash {
+    /// Whether it can have written only by the paths that it listed.
+    pub fn has_complete_list(self) -> bool {
+        self.has_list && !self.may_be_earlier_release && !self.cannot_fence
+    }
+}
+
 /// An export and the disk that it serves.
 #[derive(Clone, Copy)]
 pub struct ExportedDisk<'a> {

@@ -12,7 +12,7 @@ use tracing::warn;
 use super::driver::{InDoubtWrites, RoutedPath};
 use super::machine::Fence;
 use super::proof::LostSession;
-use super::records::ExportedDisk;
+use super::records::{ExportedDisk, PathRecord};
 use crate::config::MAX_QUEUES;
 use crate::engine::{self, Peer, Volume, WriteOrigin, Writes};
 use crate::initiator::Failure;
@@ -35,6 +35,8 @@ pub struct VolumeFences {
     peers: Vec<Arc<Peer>>,
     volume: Arc<Volume>,
     routes: Vec<RoutedPath>,
+    /// The routes, and then the disabled paths that still work. A fence may log in through any of them.
+    portals: Vec<RoutedPath>,
     links: Vec<UsedLink>,
     /// The core locks the blocks of these by itself.
     own: Vec<Arc<InDoubtWrites>>,
@@ -57,7 +59,16 @@ impl VolumeFences {
         let listed = marker.take_inherited(disk);
         if let Some((crash, end)) = marker.crash.zip(marker.quarantine_end(disk.config)) {
             let initiator_at = |portal: &_| remote.context.local.name_at(portal);
-            for (record, proof) in disk.fences_after(crash, listed, initiator_at) {
+            // A path leaves the list once it has drained, and its portal may be off by now.
+            let has_drained = |record: &PathRecord| {
+                let is_disabled = |at| record.is_at(at) && remote.context.disabled.contains(at);
+                crash.has_complete_list()
+                    && !listed.contains(record)
+                    && disk.config.paths.iter().any(is_disabled)
+            };
+            let mut fences = disk.fences_after(crash, listed.clone(), initiator_at);
+            fences.retain(|(record, _)| !has_drained(record));
+            for (record, proof) in fences {
                 // The record was stored, so a damaged one may name any queue.
                 let proof = proof.filter(|_| record.queue < MAX_QUEUES);
                 // Nothing says which blocks the crashed daemon was writing.
@@ -76,6 +87,7 @@ impl VolumeFences {
             remote,
             volume,
             routes: Vec::new(),
+            portals: Vec::new(),
             links: Vec::new(),
             own: Vec::new(),
             inherited,
@@ -83,7 +95,7 @@ impl VolumeFences {
     }
 
     /// Call this whenever the volume is given its routes, with no wait in between.
-    pub fn set_routes(&mut self, routes: Vec<RoutedPath>) {
+    pub fn set_routes(&mut self, routes: Vec<RoutedPath>, disabled: Vec<RoutedPath>) {
         for path in &routes {
             if !(self.links.iter()).any(|used| used.origin.uses(&path.link.link)) {
                 self.links.push(UsedLink {
@@ -93,7 +105,15 @@ impl VolumeFences {
                 });
             }
         }
+        self.portals = routes.iter().cloned().chain(disabled).collect();
         self.routes = routes;
+    }
+
+    /// Whether any write is in doubt, or is in flight on a link that is no longer a route. As of the last update.
+    pub fn has_doubts(&self) -> bool {
+        let is_route =
+            |used: &UsedLink| self.routes.iter().any(|it| used.origin.uses(&it.link.link));
+        !(self.own.is_empty() && self.inherited.is_empty() && self.links.iter().all(is_route))
     }
 
     /// Starts a fence for each link that has ended with unanswered writes. Returns whether a link that
@@ -125,7 +145,7 @@ impl VolumeFences {
                     path.session.require_login_after(login.number);
                     // Both come before `used` is dropped, which lets the session log in again.
                     set.set_session(path.session);
-                    set.offer_portals(&disk.config.name, &self.routes);
+                    set.offer_portals(&disk.config.name, &self.portals);
                     self.own.push(set);
                 }
             }
@@ -168,7 +188,7 @@ impl VolumeFences {
         // belong to another server.
         let sets = self.inherited.iter().chain(&self.own);
         for set in sets.filter(|set| disk.matches(&set.record)) {
-            set.offer_portals(&disk.config.name, &self.routes);
+            set.offer_portals(&disk.config.name, &self.portals);
         }
         again
     }
@@ -176,7 +196,7 @@ impl VolumeFences {
     /// Call this once the volume is closing. It waits until each write has been answered or is in the
     /// table, which may take until its command times out. Returns false if the daemon stops first.
     pub async fn close(mut self, disk: ExportedDisk<'_>) -> bool {
-        self.routes.clear();
+        self.set_routes(Vec::new(), Vec::new());
         while self.collect_in_doubt(disk).await && !self.remote.context.is_stopping() {
             sleep(IN_FLIGHT_POLL).await;
         }

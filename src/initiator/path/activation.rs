@@ -149,10 +149,16 @@ impl PathActivation {
 
 /// How long nothing must have changed before this LUN's group is activated.
 fn activation_delay<Io>(paths: &[Path<Io>], lun: &InactiveLun, any_active: bool) -> Duration {
-    let any = |is: fn(&ProbeResult) -> bool| paths.iter().any(|path| is(&path.probe));
+    let any =
+        |is: fn(&ProbeResult) -> bool| paths.iter().any(|it| !it.is_disabled && is(&it.probe));
+    // The target sees nothing wrong with a disabled path's group, and that path will not return by itself.
+    let has_left_active =
+        (paths.iter()).any(|path| path.is_disabled && path.probe.disk().is_some());
     let is_untried = any(|probe| matches!(probe, Unknown));
     if any(|probe| matches!(probe, Inactive(lun, _) if lun.state == AccessState::Transitioning)) {
         TRANSITION_TIMEOUT
+    } else if has_left_active {
+        REPORT_TIMEOUT
     } else if lun.info.inquiry.implicit_alua
         || lun.state == AccessState::Unavailable
         || lun.groups.is_any_transitioning()
@@ -176,7 +182,8 @@ impl<Io> PathSet<Io> {
                 return None;
             };
             let group = lun.info.port_group.filter(|_| {
-                lun.info.inquiry.explicit_alua
+                !path.is_disabled
+                    && lun.info.inquiry.explicit_alua
                     && lun.state != AccessState::Offline
                     && self.identity_mismatch(&path.address, &lun.info).is_none()
             })?;

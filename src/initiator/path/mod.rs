@@ -32,6 +32,7 @@ pub struct PathId(u64);
 /// The text in a state says why the path cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PathState {
+    Disabled,
     Connecting,
     SessionDown,
     Failed(String),
@@ -58,7 +59,7 @@ impl PathState {
     pub fn problem(&self) -> Option<&String> {
         use PathState::*;
         match self {
-            Connecting | SessionDown | AwaitingDisk | Routed(_) => None,
+            Disabled | Connecting | SessionDown | AwaitingDisk | Routed(_) => None,
             Failed(why) | NotReady(why) | Inactive(why) | WrongDisk(why) => Some(why),
             Unidentified(why) | Blocked(why) | WrongSize(why) => Some(why),
         }
@@ -74,6 +75,8 @@ pub struct Path<Io> {
     pub probe: ProbeResult,
     /// Input: why this host cannot use the path, whatever its LUN says.
     pub blocker: Option<String>,
+    /// Input: a command has taken it out of use. What its LUN says then counts for nothing.
+    pub is_disabled: bool,
     /// Output of [`PathSet::poll`].
     pub state: PathState,
     /// Output: the export's task is to ask the checker for another probe, and reset this.
@@ -113,6 +116,7 @@ impl<Io> PathSet<Io> {
             io: io(self.last_id),
             probe: ProbeResult::Unknown,
             blocker: None,
+            is_disabled: false,
             state: PathState::Connecting,
             wants_probe: false,
             was_routed: false,
@@ -133,6 +137,10 @@ impl<Io> PathSet<Io> {
     pub fn expects_path(&self) -> bool {
         let is_starting = |path: &Path<Io>| matches!(path.state, PathState::NotReady(_));
         self.activation.is_expected || self.paths.iter().any(is_starting)
+    }
+
+    fn enabled(&self) -> impl Iterator<Item = &Path<Io>> + Clone {
+        self.paths.iter().filter(|path| !path.is_disabled)
     }
 
     pub fn get_mut(&mut self, id: PathId) -> Option<&mut Path<Io>> {

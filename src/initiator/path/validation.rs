@@ -40,7 +40,7 @@ impl<Io> PathSet<Io> {
         let waits = self.head_start_end(now).is_some() && pinned.is_none();
         let has_reported =
             |path: &&Path<Io>| !(waits && matches!(path.probe, ProbeResult::Unknown));
-        self.paths.iter().take_while(has_reported).find_map(|path| {
+        self.enabled().take_while(has_reported).find_map(|path| {
             let disk = path.probe.disk().filter(|_| self.adopted.is_none())?;
             let identity = disk.info.identity_at(&path.address);
             let was_unreadable = disk.info.unreadable.is_some();
@@ -94,9 +94,10 @@ impl<Io> PathSet<Io> {
         })
     }
 
-    /// The disk as this path shows it, if the LUN is ready and is the export's.
+    /// The disk as this path shows it, if the path is enabled, and the LUN is ready and is the export's.
     pub fn matching_disk<'a>(&self, path: &'a Path<Io>) -> Option<&'a Disk> {
-        (path.probe.disk()).filter(|disk| self.mismatch(&path.address, disk).is_none())
+        let disk = path.probe.disk().filter(|_| !path.is_disabled);
+        disk.filter(|disk| self.mismatch(&path.address, disk).is_none())
     }
 
     /// An identity that could not be read at first counts from the moment that it can be read.
@@ -132,6 +133,7 @@ impl<Io> PathSet<Io> {
 
     fn next_state(&self, path: &Path<Io>, position: u32) -> PathState {
         let disk = match &path.probe {
+            _ if path.is_disabled => return PathState::Disabled,
             ProbeResult::Unknown => return PathState::Connecting,
             ProbeResult::SessionDown => return PathState::SessionDown,
             ProbeResult::Failed(failure) => return PathState::Failed(failure.to_string()),
@@ -188,6 +190,7 @@ impl<Io> PathSet<Io> {
     pub fn is_swapped(&self) -> bool {
         let is_wrong = |path: &Path<Io>| matches!(path.state, PathState::WrongDisk(_));
         let was_replaced = |path: &Path<Io>| is_wrong(path) && path.was_routed;
-        self.paths.iter().all(is_wrong) || self.paths.iter().any(was_replaced)
+        let are_all_wrong = self.enabled().next().is_some() && self.enabled().all(is_wrong);
+        are_all_wrong || self.paths.iter().any(was_replaced)
     }
 }

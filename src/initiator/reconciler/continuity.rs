@@ -10,6 +10,7 @@ use super::discovered::PolledSection;
 use super::joining::{NamedExport, plain_key};
 use crate::config::{self, Discover, LunAddress};
 use crate::initiator::export::{Running, is_continued};
+use crate::initiator::view::Export;
 
 fn continues_as(running: &Running, new: &NamedExport) -> bool {
     let old = &running.plan.borrow().config;
@@ -17,6 +18,15 @@ fn continues_as(running: &Running, new: &NamedExport) -> bool {
 }
 
 impl Reconciler {
+    /// Each running export with the settings that it is to have, which its view may not show yet, and whether
+    /// discovery made it.
+    pub fn plans(&self) -> impl Iterator<Item = (Arc<config::Export>, &Export, bool)> {
+        self.running.iter().map(|(name, running)| {
+            let config = running.plan.borrow().config.clone();
+            (config, &running.export, self.is_discovered(name))
+        })
+    }
+
     /// A path may have logged in with its target's name in lower case. If the user then corrects the
     /// config to that spelling, the old path is kept, and with it its session and its clients.
     pub(super) fn undo_respelling(&self, new: &config::Export) -> config::Export {

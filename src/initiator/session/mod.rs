@@ -114,6 +114,16 @@ struct Signals {
     is_certain: watch::Sender<bool>,
     /// On SRP: another queue needs a later login than this one for a fence.
     outdated: watch::Sender<LoginNumber>,
+    /// Each export's path holds a clone of one of these.
+    enabled_paths: Arc<()>,
+    disabled_paths: Arc<()>,
+}
+
+impl Signals {
+    /// Whether it has paths, and all are disabled. Its portal is then expected to go away.
+    fn is_disabled(&self) -> bool {
+        Arc::strong_count(&self.enabled_paths) == 1 && Arc::strong_count(&self.disabled_paths) > 1
+    }
 }
 
 /// It logs out when the last reference goes.
@@ -170,6 +180,14 @@ impl Session {
     /// present link need a fence.
     pub(super) fn use_link(&self) -> watch::Receiver<()> {
         self.signals.link_users.subscribe()
+    }
+
+    /// Counts a path among the session's, until the result is dropped.
+    pub(super) fn use_for_path(&self, is_disabled: bool) -> Arc<()> {
+        match is_disabled {
+            true => self.signals.disabled_paths.clone(),
+            false => self.signals.enabled_paths.clone(),
+        }
     }
 
     /// Adds or replaces a subscription. With `retry_now`, a session that is down cuts its backoff short.

@@ -185,7 +185,10 @@ impl SessionTask {
             let is_new =
                 state.up.take().is_some() || state.last_error.as_ref() != Some(&cause.message);
             if is_new {
-                warn!("path is down: {}: {cause}", self.name);
+                match self.signals.is_disabled() {
+                    true => debug!("disabled path is down: {}: {cause}", self.name),
+                    false => warn!("path is down: {}: {cause}", self.name),
+                }
                 state.last_error = Some(cause.message.clone());
             }
             is_new
@@ -375,7 +378,7 @@ impl SessionTask {
             let is_same = (state.up.as_ref())
                 .is_some_and(|old| (&old.luns, old.is_listed) == (&up.luns, up.is_listed));
             state.luns.clone_from(&up.luns);
-            if state.up.replace(up.clone()).is_none() {
+            if state.up.replace(up.clone()).is_none() && !self.signals.is_disabled() {
                 info!("path is up: {}", self.name);
             }
             must_notify || !is_same
