@@ -77,7 +77,7 @@ sanitized: plain
 
 # Without a guest the lab's tests are skipped, and say why.
 lab:
-	-@tests/lab/prepare
+	-@tests/lab/prepare && tests/lab/prepare-multipath >/dev/null
 
 .PHONY: test-rust test-rust-sanitized
 test-rust:

@@ -15,8 +15,9 @@ from common import ROOT, new_host, publish, show
 from harness import namespace
 from harness.lab import Guest, Lab
 from harness.machine import Process
+from harness.multipath import multipath_tools
 from sick_path import Sickness, aborted, busy, mute
-from stacks import HEALTHY, SECTORS, Layout, Stack, Stacks, multipath_tools, whole
+from stacks import HEALTHY, SECTORS, Layout, Stack, Stacks, whole
 
 # Seconds of load before a fault, and after it.
 LEAD, TAIL = 3, 4

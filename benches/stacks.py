@@ -5,19 +5,18 @@ LUN 1 of both lies on one device-mapper device, so that a fault of the store hit
 """
 
 import collections
-import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common import ROOT
 from harness import TARGET, MiB, wait_until
 from harness.daemon import Daemon, export
 from harness.kernel import OpenIscsi
 from harness.lab import Guest
 from harness.lio import LioBlock
 from harness.machine import Host, authority
+from harness.multipath import start_multipathd, wait_for_paths
 from sick_path import SickPath
 
 LUNS = (1, 2)
@@ -33,8 +32,6 @@ overrides {
     no_path_retry 24
 }
 """
-# multipathd takes a path's identity from udev. Debian's other rules would only add reads of their own.
-UDEV_RULE = 'KERNEL=="sd*", IMPORT{program}="scsi_id --export --whitelisted -d $devnode"'
 
 # Takes a RAM disk, and returns the segments that map it: each a count of sectors and a dm target.
 Layout = Callable[[str], list[tuple[int, str]]]
@@ -62,11 +59,6 @@ class Stack:
         for path in self.paths:
             path.events.clear()
         return events
-
-
-def multipath_tools() -> Path:
-    """The folder of multipathd's files. They may need a download, so call this before leaving the network."""
-    return Path(subprocess.check_output([ROOT / "tests/lab/prepare-multipath"], text=True).strip())
 
 
 class Stacks:
@@ -98,7 +90,7 @@ class Stacks:
             # A line on the emulated console for each I/O error would delay both stacks.
             dmesg --console-level crit
             modprobe brd rd_nr=4 rd_size={LUN_SIZE // 1024}
-            modprobe -a dm_flakey dm_delay dm_service_time scsi_dh_alua target_core_iblock
+            modprobe -a dm_flakey dm_delay target_core_iblock
             create() {{ dmsetup create --noudevsync "$1" <<<"$2"; dmsetup mknodes "$1"; }}
             create {STORE} '{self._table(HEALTHY)}'
         """
@@ -113,19 +105,7 @@ class Stacks:
     def _start_multipath(self, tools: Path) -> None:
         guest, stack = self.guest, self.theirs
         initiator = OpenIscsi(guest, "tcp")
-        guest.run(f"""
-            cp -a {tools}/. /
-            cp /etc/debian-iscsid.conf /etc/iscsi/iscsid.conf
-            rm -rf /etc/multipath /etc/udev/rules.d
-            echo '{MULTIPATH_CONF}' >/etc/multipath.conf
-            cd /usr/lib/udev/rules.d
-            find . -type f ! -name 55-dm.rules ! -name 95-dm-notify.rules -delete
-            echo '{UDEV_RULE}' >60-scsi-id.rules""")
-        # The agent's children ignore SIGCHLD, and udev could then not wait for its own.
-        guest.spawn(["env", "--default-signal=CHLD", "systemd-udevd"], name="udevd")
-        guest.run("until udevadm control --ping 2>/dev/null; do sleep 0.1; done")
-        multipathd = guest.spawn("exec multipathd -d >&2", name="multipathd")
-        multipathd.wait_log("start up")
+        start_multipathd(guest, tools, MULTIPATH_CONF)
         disk, _ = (initiator.login(authority(path.address, path.port), stack.target) for path in stack.paths)
         self._wait_for_paths()
         found = guest.run(f"""
@@ -135,15 +115,9 @@ class Stacks:
             done""")
         stack.devices = {lun: f"/dev/{name}" for lun, name in zip(LUNS, found.out.split(), strict=True)}
         guest.run("multipath -ll; multipathd show config local; iscsiadm -m session -P 2", name="settings")
-        # Nothing may wait for a path when the sessions end.
-        guest.cleanup.callback(guest.run, ["multipathd", "disablequeueing", "maps"], check=False)
 
     def _wait_for_paths(self) -> None:
-        count = len(LUNS) * len(self.theirs.paths)
-        self.guest.run(f"""
-            until (($(dmsetup status --target multipath | grep -oE ':[0-9]+ A ' | wc -l) == {count})); do
-                sleep 0.5
-            done""")
+        wait_for_paths(self.guest, len(LUNS) * len(self.theirs.paths))
 
     def _start_iserd(self) -> None:
         stack = self.ours

@@ -76,10 +76,11 @@ class Outcome:
 
 
 class Raw:
-    """A connection to `served`, from the host."""
+    """A connection to `served`, from the host. `source` is its own address."""
 
-    def __init__(self, host, served, name=INITIATOR, isid=1):
-        self.socket = socket.create_connection((served.address, served.port), timeout=60)
+    def __init__(self, host, served, name=INITIATOR, isid=1, source=None):
+        bound = source and (source, 0)
+        self.socket = socket.create_connection((served.address, served.port), 60, bound)
         host.cleanup.callback(self.socket.close)
         self.name, self.isid = name, isid
         self.cmd_sn, self.max_cmd_sn, self.tag = 1, 0, 0

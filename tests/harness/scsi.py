@@ -38,7 +38,8 @@ def serial(peer, lun=1):
 
 
 def naa(peer, lun=1):
-    return vital_page(peer, 0x83, lun)[4:12]
+    page = vital_page(peer, 0x83, lun)
+    return page[4 : 4 + page[3]]
 
 
 def capacity(peer, lun=1):
@@ -76,7 +77,7 @@ def registered_keys(peer):
 def copy(peer, source, destination, blocks):
     """Copies the first blocks of 512 bytes between two LUNs, given by their NAA designators."""
     devices = b"".join(
-        struct.pack(">B3xBBxB8s12xI", 0xE4, 1, 3, 8, lun, 512) for lun in (source, destination)
+        struct.pack(">B3xBBxB20sI", 0xE4, 1, 3, len(lun), lun, 512) for lun in (source, destination)
     )
     segment = struct.pack(">BxHHHxxH16x", 2, 24, 0, 1, blocks)
     parameters = struct.pack(">xBH4xI4x", 0x18, len(devices), len(segment)) + devices + segment
