@@ -5,7 +5,7 @@ import shutil
 import tomllib
 
 import pytest
-from harness import INITIATOR, TARGET, MiB, fio, pattern, recipes, scsi, wait_until
+from harness import INITIATOR, SOAK, TARGET, MiB, fio, pattern, recipes, scsi, wait_until
 from harness.daemon import BINARY, Daemon, discover, export
 from harness.kernel import OpenIscsi, mount_new_ext4
 from harness.lio import Lio
@@ -117,11 +117,15 @@ def test_a_store_that_returns_waits_for_its_wwid(bench):
 
 
 class TargetcliLio(Lio):
-    """With a serial number like those that targetcli makes."""
+    """A backstore with `write_back=false`, and with the names that targetcli gives."""
+
+    def _control(self, disk):
+        return f"fd_dev_name={disk.path},fd_dev_size={disk.size}"
 
     def _add_backstore(self, setup, disk):
         super()._add_backstore(setup, disk)
         setup.put(f"{self._backstore(disk)}/wwn/vpd_unit_serial", SERIAL)
+        setup.put(f"{self._backstore(disk)}/attrib/emulate_model_alias", 1)
 
 
 def test_a_mounted_file_system_moves_from_lio(guest):
@@ -161,7 +165,13 @@ def test_a_mounted_file_system_moves_from_lio(guest):
     daemon.configure(config)
 
     with fio.Load(guest, f"{folder}/load", "--bs=32k", "--direct=1", size=8 * MiB) as load:
-        guest.run(f'iserd() {{ {BINARY} "$@" --config {daemon.config}; }}\n{move}', name="move")
+        commands = f'iserd() {{ {BINARY} "$@" --config {daemon.config}; }}\n'
+        if not SOAK:
+            # targetcli starts slowly under emulation, so here the harness does its work.
+            lio.stop()
+            commands += "targetcli() { :; }\n"
+        guest.run(commands + move, name="move", timeout=300)
+        lio.started = False
         daemon.wait_log("logged in", 2, timeout=120)
         load.wait_progress()
         wait_for_paths(guest, 2)
@@ -183,4 +193,3 @@ def test_a_mounted_file_system_moves_from_lio(guest):
         umount {folder}
         e2fsck -fn {disk.path}""")
     assert not re.search("EXT4-fs (error|warning)|I/O error, dev dm-", guest.console())
-    lio.started = False

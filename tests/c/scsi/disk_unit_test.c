@@ -94,6 +94,46 @@ RIG_TEST(a_change_of_access_reaches_writes_that_await_their_data)
 	expect_content(0, 1, 0);
 }
 
+static void renumber(struct disk_nexus *nexus, uint16_t first, uint16_t second)
+{
+	const uint16_t luns[] = {1, 2}, numbers[] = {first, second};
+	disk_nexus_set_access(nexus, &(struct disk_access){.luns = luns, .lun_count = 2, .numbers = numbers});
+}
+
+RIG_TEST(a_renumbered_lun_answers_only_to_its_number)
+{
+	expect(rig.a, cdb_write(0, 1, 7), SCSI_GOOD);
+	rig_add_lun(2);
+	renumber(rig.b, 300, 0);
+	expect_on(rig.b, 0, REPORT_LUNS, SCSI_GOOD);
+	expect_data(3, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x41, 44);
+	expect_on(rig.b, 1, TEST_UNIT_READY, 0x052500);
+	expect_on(rig.b, 2, TEST_UNIT_READY, 0x052500);
+	expect_on(rig.b, 300, TEST_UNIT_READY, 0x062900);
+	assert_int_equal(rig_content(rig.b, 300, 0, 1), 7);
+
+	expect_on(rig.b, 300, CDB(0x16), SCSI_GOOD); /* RESERVE */
+	renumber(rig.b, 5, 0);
+	expect_on(rig.b, 300, TEST_UNIT_READY, 0x052500);
+	assert_true(disk_nexus_reserves(rig.b));
+}
+
+RIG_TEST(swapped_numbers_each_report_it_and_no_earlier_write_lands)
+{
+	rig_add_lun(2);
+	rig_clear_attentions(rig.a, 2);
+	rig_clear_attentions(rig.b, 2);
+	struct rig_command *write = rig_start(rig.b, 1, cdb_write(0, 1, 1));
+	renumber(rig.b, 2, 1);
+	rig_execute(write);
+	assert_int_equal(rig_outcome(write), 0x052500);
+	expect_on(rig.b, 1, cdb_write(0, 1, 1), 0x062900);
+	expect_on(rig.b, 2, cdb_write(0, 1, 1), 0x062900);
+	expect_on(rig.b, 2, cdb_write(0, 1, 1), 0x063f0e);
+	expect_content(0, 1, 0);
+	assert_int_equal(rig_content(rig.a, 2, 0, 1), 0);
+}
+
 RIG_TEST(luns_that_come_grow_and_go_are_announced_once_to_each_nexus)
 {
 	struct rig_lun *second = rig_add_lun(2);
@@ -226,6 +266,8 @@ int main(void)
 		rig_test(an_absent_lun_0_still_lists_the_others),
 		rig_test(a_masked_lun_is_like_an_absent_one),
 		rig_test(a_change_of_access_reaches_writes_that_await_their_data),
+		rig_test(a_renumbered_lun_answers_only_to_its_number),
+		rig_test(swapped_numbers_each_report_it_and_no_earlier_write_lands),
 		rig_test(luns_that_come_grow_and_go_are_announced_once_to_each_nexus),
 		rig_test(a_removed_lun_waits_for_the_store_but_not_for_the_transport),
 		rig_test(turning_the_cache_off_writes_it_back),
