@@ -64,8 +64,7 @@ fn mount_point(node: Node) -> Option<String> {
 
 /// A device that is built on it or on a partition. A loop device need not hold it exclusively.
 fn upper_device(node: Node) -> Option<String> {
-    let mut parts = entries(node.sysfs());
-    parts.retain(|part| part.join("partition").exists());
+    let mut parts = node.partitions();
     parts.push(node.sysfs());
     let holders = parts.iter().flat_map(|part| entries(part.join("holders")));
     let loops = sysfs::loop_devices(|file| node.covers(file));

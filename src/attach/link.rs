@@ -11,8 +11,9 @@ use sha2::{Digest, Sha256};
 
 use super::label::Label;
 use super::node::Node;
-use crate::blocking;
+use super::udev;
 use crate::state::percent_encode;
+use crate::{blocking, sysfs};
 
 pub const FOLDER: &str = "/dev/iserd";
 const NAME_MAX: usize = 255;
@@ -22,15 +23,34 @@ const DIGEST_BYTES: usize = 8;
 /// just made.
 static CHANGING: Mutex<()> = Mutex::new(());
 
-/// Each export gets a different file name, which cannot leave the folder and is one word in fstab.
-pub fn path(export: &str) -> PathBuf {
-    let mut name = percent_encode(export, b"-_:+@=,", b".");
-    if name.len() > NAME_MAX {
-        name.truncate(NAME_MAX - 1 - 2 * DIGEST_BYTES);
-        let digest = hex::encode(&Sha256::digest(export)[..DIGEST_BYTES]);
+/// Different for each text. It cannot leave its folder, and is one word in fstab.
+pub fn encode(text: &str) -> String {
+    percent_encode(text, b"-_:+@=,", b".")
+}
+
+/// Replaces the end of a name that is too long with a digest of the text that it was made from.
+pub fn shorten(mut name: String, text: &str, longest: usize) -> String {
+    if name.len() > longest {
+        name.truncate(longest - 1 - 2 * DIGEST_BYTES);
+        let digest = hex::encode(&Sha256::digest(text)[..DIGEST_BYTES]);
         name = format!("{name}~{digest}");
     }
-    Path::new(FOLDER).join(name)
+    name
+}
+
+fn file_name(export: &str) -> String {
+    shorten(encode(export), export, NAME_MAX)
+}
+
+pub fn path(export: &str) -> PathBuf {
+    Path::new(FOLDER).join(file_name(export))
+}
+
+/// If a link of this name could be a partition's, the name of that disk's link.
+pub fn disk_of_partition(name: &str) -> Option<&str> {
+    let (disk, number) = name.rsplit_once(udev::PARTITION)?;
+    let is_number = !number.is_empty() && number.bytes().all(|each| each.is_ascii_digit());
+    is_number.then_some(disk)
 }
 
 fn destination(link: &Path) -> Option<Node> {
@@ -38,34 +58,67 @@ fn destination(link: &Path) -> Option<Node> {
     Node::at(&fs::read_link(link).ok()?)
 }
 
-/// Fails if another daemon on this host has attached an export of the same name.
+/// Fails if the export's link belongs to something else: an export that another daemon on this host has
+/// attached, or a partition.
 pub fn check_free(label: &Label) -> io::Result<()> {
     let link = path(&label.export);
     let is_theirs = |other: Label| other.export == label.export && other.owner != label.owner;
-    match destination(&link).filter(|node| node.label().is_ok_and(is_theirs)) {
-        None => Ok(()),
-        Some(node) => Err(io::Error::other(format!(
-            "{} leads to {node}, which another daemon attached; rename one of the two exports",
-            link.display()
-        ))),
-    }
+    let cause = match destination(&link).filter(|node| node.label().is_ok_and(is_theirs)) {
+        Some(node) => {
+            format!("leads to {node}, which another daemon attached; rename one of the two exports")
+        }
+        None => match disk_of_partition(&label.export) {
+            Some(disk) if is_partitions(&link, disk) => format!(
+                "is the name for a partition of {}; rename the export",
+                path(disk).display()
+            ),
+            _ => return Ok(()),
+        },
+    };
+    Err(io::Error::other(format!("{} {cause}", link.display())))
+}
+
+/// Whether udev has made that link for a partition of `disk`, or would.
+fn is_partitions(link: &Path, disk: &str) -> bool {
+    let is_named = |node: Node| {
+        node.label().is_ok_and(|label| label.export == disk)
+            && udev::names_partitions(FOLDER.as_ref(), node)
+    };
+    // The daemon's own links are absolute.
+    let is_udevs = fs::read_link(link).is_ok_and(|to| to.is_relative()) && link.exists();
+    is_udevs || destination(&path(disk)).is_some_and(is_named)
+}
+
+/// The links that udev is to make for a device.
+pub struct Wishes {
+    /// Not if an export has the name that a partition would get.
+    pub for_partitions: bool,
+    /// Unless other disks may have it too.
+    pub identity: Option<String>,
 }
 
 /// Also removes other links to the node. They are left from a device that went while no daemon ran.
-pub fn make(export: &str, node: Node) -> io::Result<()> {
-    let link = path(export);
+/// Returns whether udev has anything new to learn.
+pub fn make(export: &str, node: Node, mut wishes: Wishes) -> io::Result<bool> {
+    let (link, name) = (path(export), file_name(export));
     let _changing = CHANGING.lock();
     fs::create_dir_all(FOLDER)?;
     for entry in fs::read_dir(FOLDER)? {
         let other = entry?.path();
-        if (other == link) != (destination(&other) == Some(node)) {
+        let leads_to = destination(&other);
+        if (other == link) != (leads_to == Some(node)) {
             fs::remove_file(other)?;
+        } else if leads_to.is_some() && disk_of_partition(&sysfs::name(&other)) == Some(&name) {
+            wishes.for_partitions = false;
         }
     }
-    if link.is_symlink() {
-        return Ok(());
+    let is_new = !link.is_symlink();
+    if is_new {
+        symlink(node.to_string(), link)?;
     }
-    symlink(node.to_string(), link)
+    let partitions = wishes.for_partitions.then_some(&*name);
+    let properties = udev::properties(partitions, wishes.identity.as_deref());
+    Ok(udev::write(FOLDER.as_ref(), node, &properties)? || is_new)
 }
 
 pub fn leads_to(export: &str, node: Node) -> bool {
@@ -76,6 +129,7 @@ pub fn leads_to(export: &str, node: Node) -> bool {
 pub fn remove(export: &str, node: Node) {
     let _changing = CHANGING.lock();
     if leads_to(export, node) {
+        udev::remove(FOLDER.as_ref(), node);
         let _ = fs::remove_file(path(export));
     }
 }

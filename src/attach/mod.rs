@@ -4,6 +4,7 @@
 
 pub mod claim;
 mod connection;
+mod discovered;
 mod label;
 mod link;
 mod nbd;
@@ -11,14 +12,16 @@ mod node;
 mod record;
 mod supervisor;
 pub mod ublk;
+mod udev;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::{RwLock, mpsc, oneshot, watch};
+use tokio::sync::{Mutex, RwLock, mpsc, oneshot, watch};
+use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::warn;
 
@@ -28,7 +31,7 @@ pub use self::link::path as link_path;
 use self::node::Node;
 pub use self::supervisor::DeviceState;
 use self::supervisor::{DetachRequest, DeviceSupervisor};
-use crate::config::{Config, ExportOptions, Frontend};
+use crate::config::{self, Config, ExportOptions, Frontend};
 use crate::engine::Engine;
 use crate::state::StateDir;
 use crate::text::{escape_path, near_miss, quote};
@@ -100,6 +103,10 @@ struct AttachContext {
     powering_off: watch::Sender<Option<Instant>>,
     /// Read-locked while the kernel starts a ublk device. It never recovers one whose daemon ends then.
     starting: RwLock<()>,
+    /// Keeps what discovery does to the devices apart from commands and reloads.
+    changing: Mutex<()>,
+    /// The task that follows discovery, and how to tell it of a reload.
+    follower: OnceLock<(AbortHandle, watch::Sender<()>)>,
 }
 
 impl AttachContext {
@@ -169,6 +176,8 @@ impl Service {
             state_dir,
             powering_off: watch::Sender::default(),
             starting: RwLock::default(),
+            changing: Mutex::default(),
+            follower: OnceLock::new(),
         };
         Self {
             context: Arc::new(context),
@@ -202,6 +211,11 @@ impl Service {
         found.filter(SupervisorHandle::is_running)
     }
 
+    /// `None` unless a device of this name is attached, or is to be.
+    pub fn state(&self, name: &str) -> Option<DeviceState> {
+        Some(self.get(name)?.state.borrow().clone())
+    }
+
     /// Each export that is attached, or is to be.
     pub fn states(&self) -> BTreeMap<String, DeviceState> {
         let all = self.supervisors.borrow();
@@ -211,20 +225,20 @@ impl Service {
 
     /// The export of the device that has this name.
     pub fn export_of(&self, name: &str) -> Option<initiator::Export> {
-        let device = self.get(name)?.state.borrow().clone();
-        self.context.export_of(name, &device)
+        self.context.export_of(name, &self.state(name)?)
     }
 
     /// The name under which the export is attached, or else `name`. An export can have several names,
     /// but only one device.
     fn device_name(&self, name: &str) -> String {
         let export = self.context.initiator.export(name);
-        let export = export.filter(|_| self.get(name).is_none());
-        let is_its = |device: &String| {
-            let both = export.as_ref().zip(self.export_of(device));
-            both.is_some_and(|(export, other)| export.is(&other))
+        // Only an export that is named IQN/LUN has other names.
+        let export = export.filter(|_| self.get(name).is_none() && name.contains('/'));
+        let is_its = |export: &initiator::Export, device: &String| {
+            (self.export_of(device)).is_some_and(|other| export.is(&other))
         };
-        let found = self.states().into_keys().find(is_its);
+        let found =
+            export.and_then(|it| self.states().into_keys().find(|device| is_its(&it, device)));
         found.unwrap_or_else(|| name.to_owned())
     }
 
@@ -239,6 +253,7 @@ impl Service {
 
     /// Returns the device's link. Attaching what is attached changes nothing.
     pub async fn attach(&self, name: &str) -> Result<PathBuf, String> {
+        let _changing = self.context.changing.lock().await;
         let export = self.context.initiator.export(name);
         let export = export.ok_or_else(|| self.unknown(name))?;
         let name = &self.device_name(name);
@@ -266,19 +281,32 @@ impl Service {
     }
 
     pub async fn detach(&self, name: &str) -> Result<(), String> {
+        let _changing = self.context.changing.lock().await;
         let name = &self.device_name(name);
-        let Some(state) = self.states().remove(name) else {
+        if self.get(name).is_none() {
             return Err(match self.context.initiator.export(name) {
                 Some(_) => format!("{name} is not attached"),
                 None => self.unknown(name),
             });
-        };
-        let detached = async {
-            self.request_detach(name, self.claim(name, &state).await?)
-                .await
-        };
-        let detached = detached.await;
+        }
+        let detached = self.detach_device(name).await;
         detached.map_err(|cause| format!("cannot detach {name}: {cause}"))
+    }
+
+    /// The error says who uses the device.
+    async fn detach_device(&self, name: &str) -> Result<(), String> {
+        let Some(handle) = self.get(name) else {
+            return Ok(());
+        };
+        let state = handle.state.borrow().clone();
+        let claim = self.claim(name, &state).await?;
+        self.request_detach(name, claim).await?;
+        if self.context.initiator.has_vanished(name) {
+            // The supervisor keeps the export in use until it has ended.
+            handle.detach_requests.closed().await;
+            self.context.initiator.remove_vanished();
+        }
+        Ok(())
     }
 
     async fn claim(&self, name: &str, state: &DeviceState) -> Result<Option<Claim>, String> {
@@ -313,14 +341,40 @@ impl Service {
     /// Only a detach proves that nobody has a device open. So if one fails, those that were detached
     /// before it are attached again.
     pub async fn prepare(&self, config: &Config) -> Result<DetachedDevices, String> {
+        let _changing = self.context.changing.lock().await;
+        self.detach_changed(self.states(), &config.exports, &config.discovers)
+            .await
+    }
+
+    /// Like [`Self::prepare`] for one configured export, at a cost that does not depend on the others.
+    /// `new` is `None` if it is removed.
+    pub async fn prepare_export(
+        &self,
+        name: &str,
+        new: Option<&config::Export>,
+        discovers: &[config::Discover],
+    ) -> Result<DetachedDevices, String> {
+        let _changing = self.context.changing.lock().await;
+        let name = self.device_name(name);
+        let device = BTreeMap::from_iter(self.state(&name).map(|state| (name, state)));
+        let exports = new.map_or(&[][..], std::slice::from_ref);
+        self.detach_changed(device, exports, discovers).await
+    }
+
+    async fn detach_changed(
+        &self,
+        devices: BTreeMap<String, DeviceState>,
+        exports: &[config::Export],
+        discovers: &[config::Discover],
+    ) -> Result<DetachedDevices, String> {
         let mut ending = Vec::new();
-        for (name, state) in self.states() {
+        for (name, state) in devices {
             let Some(export) = self.export_of(&name) else {
                 continue;
             };
             let old = export.view.borrow().config.clone();
             let initiator = &self.context.initiator;
-            let change = match initiator.successor(&name, &config.exports, &config.discovers) {
+            let change = match initiator.successor(&name, exports, discovers) {
                 None => "remove it or give it another LUN",
                 Some(new) if old.attach && !new.attach => "detach it",
                 Some(new) if old.options.read_only != new.options.read_only => "change `read_only`",
@@ -349,21 +403,33 @@ impl Service {
     /// Attaches what the config asks for. Call it after the exports have changed. It waits briefly, and
     /// returns a warning for each device that is not there yet.
     pub async fn attach_configured(&self, config: &Config) -> Vec<String> {
-        for export in &config.exports {
-            if export.attach && self.get(&export.name).is_none() {
-                self.supervise(&export.name, None);
-            }
+        config.exports.iter().for_each(|export| self.start(export));
+        if config.discovers.iter().any(|section| section.attach) {
+            let (_, reloads) = self.context.follower.get_or_init(|| {
+                let (reloads, told) = watch::channel(());
+                let task = tokio::spawn(self.clone().follow_discovery(told));
+                (task.abort_handle(), reloads)
+            });
+            reloads.send_replace(());
         }
         let deadline = Instant::now() + START_TIMEOUT;
         let mut warnings = Vec::new();
         for name in self.states().into_keys() {
-            if let Some(handle) = self.get(&name)
-                && let Err(problem) = handle.connected(deadline).await
-            {
-                warnings.push(format!("{name} is not attached yet: {problem}"));
-            }
+            warnings.extend(self.warning(&name, deadline).await);
         }
         warnings
+    }
+
+    /// Like [`Self::attach_configured`] for one export, but it does not wait.
+    pub fn start(&self, export: &config::Export) {
+        if export.attach && self.get(&self.device_name(&export.name)).is_none() {
+            self.supervise(&export.name, None);
+        }
+    }
+
+    async fn warning(&self, name: &str, deadline: Instant) -> Option<String> {
+        let problem = self.get(name)?.connected(deadline).await.err()?;
+        Some(format!("{name} is not attached yet: {problem}"))
     }
 
     /// The host is powering off, and must not wait long for a target that is down.
@@ -374,6 +440,9 @@ impl Service {
 
     /// Leaves every device as it is, for the next daemon. The exports' own shutdown ends the connections.
     pub async fn shutdown(&self) {
+        if let Some((task, _)) = self.context.follower.get() {
+            task.abort();
+        }
         let supervisors = self.supervisors.send_replace(BTreeMap::new()).into_values();
         let states = Vec::from_iter(supervisors.map(|handle| handle.state));
         let ended = async {

@@ -106,10 +106,23 @@ impl Node {
         counts.split_whitespace().any(|count| count != "0")
     }
 
-    /// Sends udev another `add` event. LVM's rules activate volumes only on that event.
+    /// Their folders in sysfs.
+    pub fn partitions(self) -> Vec<PathBuf> {
+        let mut parts = sysfs::entries(self.sysfs());
+        parts.retain(|part| part.join("partition").exists());
+        parts
+    }
+
+    /// Sends udev another `add` event, also for each partition. LVM's rules activate volumes only on that
+    /// event.
     pub fn announce(self) -> io::Result<()> {
         crate::blocking::assert_allowed();
-        fs::write(self.sysfs().join("uevent"), "add")
+        fs::write(self.sysfs().join("uevent"), "add")?;
+        for partition in self.partitions() {
+            // It may have gone since.
+            let _ = fs::write(partition.join("uevent"), "add");
+        }
+        Ok(())
     }
 }
 

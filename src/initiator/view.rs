@@ -16,6 +16,8 @@ use crate::proto::nbd;
 pub struct Device {
     pub volume: Arc<Volume>,
     pub identity: String,
+    /// No other disk has that identity, as far as can be told.
+    pub is_unique: bool,
     pub size: u64,
     pub block_size: u32,
     pub physical_block_size: u32,
@@ -181,8 +183,13 @@ impl Export {
         Arc::strong_count(&self.users) > 1
     }
 
+    /// Tells apart the exports that exist at one time, whatever their names.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.users).addr()
+    }
+
     pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.users, &other.users)
+        self.id() == other.id()
     }
 
     /// Waits until a path has led to the disk. `None` if the export is removed first.

@@ -11,6 +11,7 @@ mod netlink;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use tracing::warn;
@@ -34,6 +35,9 @@ const REQUEST_SIZE: u32 = 512 << 10;
 const CONNECT_ATTEMPTS: usize = 8;
 /// No driver, or no privilege: another number would fail too.
 const FINAL_ERRORS: [ErrorKind; 2] = [ErrorKind::NotFound, ErrorKind::PermissionDenied];
+
+/// Keeps the devices that discovery finds together from all trying the same numbers.
+static CREATING: Mutex<()> = Mutex::new(());
 
 /// Starts to serve one end of a socket pair, and returns the other end for the kernel.
 pub fn serve(volume: &Volume) -> io::Result<(Connection, OwnedFd)> {
@@ -65,7 +69,7 @@ pub fn create(
         Setting::Socket(socket),
     ];
     let mut refusal = io::Error::from(ErrorKind::ResourceBusy);
-    let frontend = Frontend::Nbd;
+    let (frontend, _creating) = (Frontend::Nbd, CREATING.lock());
     let nodes = (0..).map(|index| Node { frontend, index });
     let free = nodes.filter(|node| !node.sysfs().exists());
     for node in free.take(CONNECT_ATTEMPTS) {

@@ -101,12 +101,12 @@ async fn exists(node: Node, label: &Label) -> bool {
 
 /// Creates the link, and sends udev another event. Its first came before the link existed, and perhaps
 /// before the device had a size.
-fn publish(name: &str, node: Node, is_new: bool) {
-    let was_linked = link::leads_to(name, node);
-    if let Err(cause) = link::make(name, node) {
+fn publish(name: &str, node: Node, wishes: link::Wishes, is_new: bool) {
+    let has_news = link::make(name, node, wishes).unwrap_or_else(|cause| {
         warn!("cannot make {}: {cause}", link::path(name).display());
-    }
-    if (is_new || !was_linked)
+        true
+    });
+    if (is_new || has_news)
         && let Err(cause) = node.announce()
     {
         warn!("cannot tell udev of {node}: {cause}");
@@ -277,7 +277,12 @@ impl DeviceSupervisor {
                 warn!("{node} and export {name} differ in being read-only; detach and attach it");
             }
         }
-        blocking::run(move || publish(&name, node, known.is_none())).await;
+        let is_partitions = |other: &str| link::disk_of_partition(other) == Some(&name);
+        let wishes = link::Wishes {
+            for_partitions: !self.context.initiator.has_export(&name, is_partitions),
+            identity: device.is_unique.then(|| device.identity.clone()),
+        };
+        blocking::run(move || publish(&name, node, wishes, known.is_none())).await;
         self.state.send_modify(|now| {
             (now.node, now.identity) = (Some(node), Some(device.identity.clone()));
             (now.connected, now.problem) = (true, None);
@@ -339,7 +344,7 @@ impl DeviceSupervisor {
             for new in warnings.iter().filter(|each| !now.notes.contains(each)) {
                 warn!("export {}: {node}: {new}", self.name);
             }
-            now.notes = notes::limits(ublk);
+            now.notes = notes::limits(ublk, view);
             now.notes.extend(warnings);
         });
     }

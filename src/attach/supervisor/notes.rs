@@ -5,12 +5,16 @@ use crate::engine::ublk;
 use crate::initiator::View;
 use crate::text::format_size;
 
-/// What the kernel cannot do for a ublk device.
-pub fn limits(ublk: Option<&ublk::Device>) -> Vec<String> {
+/// What the kernel cannot do for a ublk device, and what the disk is not fit for.
+pub fn limits(ublk: Option<&ublk::Device>, view: &View) -> Vec<String> {
     let waits = ublk.map(|_| "while no daemon runs, its I/O waits without a limit");
     let fixed = ublk.filter(|device| device.can_grow == 0);
     let fixed = fixed.map(|_| "this kernel cannot resize a ublk device");
-    waits.into_iter().chain(fixed).map(Into::into).collect()
+    let nameless = view.device.as_ref().filter(|disk| !disk.is_unique);
+    let nameless = nameless
+        .map(|_| "it has no link in /dev/disk/by-id, since its LUN has no identity of its own");
+    let all = [waits, fixed, nameless].into_iter().flatten();
+    all.map(Into::into).collect()
 }
 
 /// Where the device is not what its export would get now.

@@ -207,7 +207,10 @@ fn mistakes_in_a_target() {
 
 #[test]
 fn mistakes_in_an_entry_of_allow() {
-    let target = TARGET.replace("allow = '*'", "lun = [{ id = 1, size = '1M' }, { id = 2, size = '1M' }]");
+    let target = TARGET.replace(
+        "allow = '*'",
+        "lun = [{ id = 1, size = '1M' }, { id = 2, size = '1M' }]",
+    );
     for (keys, words) in [
         ("from = []", "remove `from`"),
         ("from = 'host1'", "no host name"),
@@ -219,7 +222,10 @@ fn mistakes_in_an_entry_of_allow() {
         ("luns = { 0 = 1, 5 = 1 }", "LUN 1 is already used"),
         ("luns = { 0 = 1, 00 = 2 }", "the number 0 is already used"),
     ] {
-        assert_last_line_says(&format!("{target}allow = [{{ name = '*', {keys} }}]"), words);
+        assert_last_line_says(
+            &format!("{target}allow = [{{ name = '*', {keys} }}]"),
+            words,
+        );
     }
 }
 
@@ -235,7 +241,10 @@ fn mistakes_in_an_old_secret() {
         ("secret = 'old', until = '24h'", "a duration would"),
         ("secret = 'old', until = 12:00:00", "not a date"),
     ] {
-        assert_last_line_says(&format!("{TARGET}chap = {{ {current}, old = {{ {keys} }} }}"), words);
+        assert_last_line_says(
+            &format!("{TARGET}chap = {{ {current}, old = {{ {keys} }} }}"),
+            words,
+        );
     }
     let on_export = format!("{EXPORT}chap = {{ {current}, old = {{ secret = 'old' }} }}");
     assert_last_line_says(&on_export, "unknown key");
@@ -244,13 +253,19 @@ fn mistakes_in_an_old_secret() {
 #[test]
 fn mistakes_in_a_luns_identity() {
     let second = |first: &str| {
-        format!("{TARGET}[[target.lun]]\nid = 1\npath = '/a'\n{first}\n[[target.lun]]\nid = 2\npath = '/b'\n")
+        format!(
+            "{TARGET}[[target.lun]]\nid = 1\npath = '/a'\n{first}\n[[target.lun]]\nid = 2\npath = '/b'\n"
+        )
     };
     let lio = "wwid = '36001405a1b2c3d4e5f60718293a4b5c6'";
     // The first 60 bits of SHA-256("abc").
     let of_abc = "wwid = 'naa.3a7816bf8f01cfea'";
     for (first, key, words) in [
-        (lio, "wwid = 'a1b2c3d4-e5f6-0718-293a-4b5c6d7e8f90'", "WWID 36001405a1b2"),
+        (
+            lio,
+            "wwid = 'a1b2c3d4-e5f6-0718-293a-4b5c6d7e8f90'",
+            "WWID 36001405a1b2",
+        ),
         ("serial = 'abc'", of_abc, "is already used in line 8"),
         (of_abc, "serial = 'abc'", "is already used in line 8"),
         ("", "wwid = 'mpatha'", "multipath -ll"),

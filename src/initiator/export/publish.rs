@@ -69,6 +69,7 @@ impl ExportTask {
         let device = served.map(|(volume, AdoptedDisk { identity, disk, .. })| Device {
             volume,
             identity: identity.clone(),
+            is_unique: disk.info.ambiguity().is_none(),
             size: disk.capacity.size,
             block_size: disk.capacity.block_size,
             physical_block_size: disk.capacity.physical_block_size,

@@ -90,17 +90,20 @@ impl Reconciler {
                 .filter(found_it)
                 .map(|each| &each.section.portal),
         );
-        let options = match sections
+        let (attach, options) = match sections
             .iter()
             .find(|section| finders.contains(&&section.portal))
         {
-            Some(section) => &section.options,
+            Some(section) => (section.attach, &section.options),
             // Its target has vanished, and it stays while it is in use.
-            None if finders.is_empty() && !sections.is_empty() && is_discovered => &old.options,
+            None if finders.is_empty() && !sections.is_empty() && is_discovered => (
+                old.attach && sections.iter().any(|it| it.attach),
+                &old.options,
+            ),
             None => return None,
         };
         Some(config::Export {
-            attach: false,
+            attach,
             socket: None,
             identity: None,
             options: options.clone(),
@@ -165,6 +168,7 @@ impl Reconciler {
                     .chain(&old.keys)
                     .find(|each| !named.contains_key(*each))?;
                 Arc::make_mut(&mut old.config).name = free.clone();
+                old.has_vanished = true;
                 Some(old)
             });
             match kept {

@@ -1,5 +1,7 @@
 //! Turns what the discovery pollers and LUN scanners have found into exports.
 
+mod devices;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::sync::watch;
@@ -270,14 +272,15 @@ impl Reconciler {
         };
         let mut sections = self.sections.iter().map(|each| &each.section);
         let section = sections.find(|section| section.portal == *disk.section);
+        let section = section.expect("a section listed the disk");
         config::Export {
             name: name.to_owned(),
             paths: (self.portals_of(target, lun, disk).into_iter().map(address)).collect(),
             // Whatever the portals show later, an export that is up stays with its disk.
             identity: self.served_identity(name).or(disk.identity.clone().ok()),
-            attach: false,
+            attach: section.attach,
             socket: None,
-            options: section.expect("a section listed the disk").options.clone(),
+            options: section.options.clone(),
         }
     }
 

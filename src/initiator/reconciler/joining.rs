@@ -28,6 +28,8 @@ pub struct NamedExport {
     pub aliases: Vec<String>,
     /// Its identity is unique, so it is the same export through whichever target it is reached.
     pub follows_identity: bool,
+    /// Discovery no longer finds its LUN. It stays while it is in use.
+    pub has_vanished: bool,
 }
 
 impl NamedExport {
@@ -47,6 +49,7 @@ impl NamedExport {
             config,
             keys: Vec::new(),
             follows_identity: false,
+            has_vanished: false,
         }
     }
 
@@ -229,6 +232,7 @@ pub fn join(
             keys: keys.into_iter().map(str::to_owned).collect(),
             aliases: aliases.into_iter().collect(),
             follows_identity: first.is_unique,
+            has_vanished: false,
         }
     };
     disks.iter().map(export).collect()
