@@ -17,6 +17,7 @@
 
 #include "base/arena.h"
 #include "store/blocking.h"
+#include "store/copy_locks.h"
 #include "store/length.h"
 #include "store/mapping.h"
 #include "store/ring.h"
@@ -133,17 +134,39 @@ static void start_writes(struct task *task)
 	}
 }
 
+static inline int copy(struct file_store *file, struct store_request *request)
+{
+	if (likely(mapping_copy(&file->mapping, &request->block)))
+		return 0;
+	int error = blocking_run(file->fd, &file->traits, request);
+	if (!error)
+		mapping_learn(&file->mapping, &request->block);
+	return error;
+}
+
+/* Not inlined, so that a store with one channel does not pay for its stack frame. */
+static __attribute__((noinline)) int copy_in_turn(struct file_store *file, const struct block_request *block)
+{
+	struct store_request part = {.block = *block};
+	int error = 0;
+	for (uint64_t at = 0; at < block->length && !error; at += part.block.length) {
+		part.block.data = block->data + at;
+		part.block.offset = block->offset + at;
+		part.block.length = min64(block->length - at, COPY_REGION - part.block.offset % COPY_REGION);
+		pthread_mutex_t *lock = copy_lock_of(file->guard.record, part.block.offset);
+		pthread_mutex_lock(lock);
+		error = copy(file, &part);
+		pthread_mutex_unlock(lock);
+	}
+	return error;
+}
+
 static void submit_in_memory(struct file_store *file, struct store_request *request)
 {
 	struct block_request *block = &request->block;
 	if (likely(block->op == BLOCK_READ || block->op == BLOCK_WRITE)) {
-		int error = 0;
-		if (unlikely(!mapping_copy(&file->mapping, block))) {
-			error = blocking_run(file->fd, &file->traits, request);
-			if (!error)
-				mapping_learn(&file->mapping, block);
-		}
-		complete(request, error);
+		complete(request,
+			 file->traits.more_channels ? copy_in_turn(file, block) : copy(file, request));
 	} else if (block->op == BLOCK_FLUSH) {
 		complete(request, 0);
 	} else {

@@ -78,6 +78,23 @@ static void compare_and_write_excludes_a_plain_write(struct host *host)
 	}
 }
 
+/* A lock that clusters keep on a disk relies on this, as sanlock's does. */
+static void plain_commands_on_one_block_leave_and_see_no_mixture(struct host *host)
+{
+	uint8_t blocks[4096];
+	struct host_command read;
+	for (unsigned n = 0; n < rounds(30000); n++) {
+		memset(blocks, (uint8_t)(n * HOSTS + host->index), sizeof blocks);
+		assert_int_equal(
+			host_run(host, with_data(cdb_range(SCSI_WRITE_16, 0, 0, 8), blocks, sizeof blocks)),
+			SCSI_GOOD);
+		host_issue(&read, host->nexus, 1, cdb_read(0, 8));
+		assert_int_equal(host_outcome(host, &read), SCSI_GOOD);
+		for (const uint8_t *block = read.data; block < read.data + sizeof blocks; block += 512)
+			assert_int_equal(memcmp(block, block + 1, 511), 0);
+	}
+}
+
 /* Host 1 leaves a write in the store. */
 static void start_held_write(struct host *host, struct host_command *write)
 {
@@ -382,6 +399,7 @@ int main(void)
 		TEST(compare_and_write_loses_no_increment, ON_DISK),
 		TEST(compare_and_write_loses_no_increment, ON_GATED),
 		TEST(compare_and_write_excludes_a_plain_write, ON_GATED),
+		TEST(plain_commands_on_one_block_leave_and_see_no_mixture, ON_TMPFS),
 		TEST(an_ordered_task_waits_for_every_queue, ON_GATED),
 		TEST(a_reset_waits_for_every_queue_and_tells_them, ON_GATED),
 		TEST(no_write_of_a_lost_session_lands_after_its_successors, ON_GATED),
