@@ -36,6 +36,8 @@ static void send_home(struct volume_request *request, bool has_ended)
 
 void forward_return(struct volume_request *request)
 {
+	/* A deferred error of the write would come to this queue's session. */
+	request->volume->member->writes_carried += block_op_modifies(request->block.op);
 	send_home(request, true);
 }
 

@@ -27,6 +27,7 @@ enum group_news {
 struct group_member {
 	/* Its own thread writes these, for the others to read. */
 	alignas(CACHE_LINE) _Atomic uint64_t writes_done;
+	_Atomic uint64_t writes_carried;               /* for other queues, which count them as done */
 	_Atomic uint64_t writes_polled, poll_answered; /* as of its last poll */
 	_Atomic uint32_t flushes;                      /* whose answer it has not acted on */
 	struct volume_group *group;

@@ -8,12 +8,11 @@
 #pragma once
 
 #include <pthread.h>
-#include <stdalign.h>
 #include <stdatomic.h>
 
+#include "base/cache_line.h"
 #include "base/list.h"
 
-#define CACHE_LINE 64
 #define RANGE_BUCKETS 1024
 /* A wide claim takes all of them, so they are few. */
 #define RANGE_LOCKS 32

@@ -9,6 +9,12 @@
  */
 #include "volume/internal.h"
 
+/* It grows with each write that the queue's sessions may have carried. */
+static uint64_t writes_of(const struct group_member *member)
+{
+	return member->writes_done + member->writes_carried;
+}
+
 static uint32_t queues_to_poll(const struct piece *flush)
 {
 	const struct group_member *own = flush->request->volume->member;
@@ -18,7 +24,7 @@ static uint32_t queues_to_poll(const struct piece *flush)
 	uint32_t queues = 0;
 	for (struct group_member *other = group->members; other < group->members + group->size; other++)
 		if (other != own &&
-		    (other->flushes || (covers_all && other->writes_done != other->writes_polled)))
+		    (other->flushes || (covers_all && writes_of(other) != other->writes_polled)))
 			queues |= 1U << other->index;
 	return queues;
 }
@@ -71,8 +77,11 @@ static void on_tested(struct block_command *command, const struct block_result *
 	queue->poll.route = NULL;
 	if (--queue->tests == 0 && queue->volume->closing)
 		volume_kick(queue->volume);
-	answer(queue);
-	if (queue->poll.is_wanted)
+	/* It may never have left, so it shows nothing. */
+	bool is_void = result->outcome == BLOCK_RESEND && !queue->volume->closing;
+	if (!is_void)
+		answer(queue);
+	if (is_void || queue->poll.is_wanted)
 		shared_flush_poll(queue);
 }
 
@@ -88,7 +97,7 @@ void shared_flush_poll(struct volume_queue *queue)
 		answer(queue);
 		return;
 	}
-	poll->writes = queue->volume->writes_done;
+	poll->writes = writes_of(queue->volume->member);
 	poll->route = queue->best;
 	poll->command = (struct block_command){.urgent = true, .done = on_tested};
 	queue->tests++;

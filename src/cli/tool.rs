@@ -74,7 +74,7 @@ pub fn host_identity(config: Option<&Path>, name: Option<&str>) -> Outcome<HostI
     Ok(HostIdentity::peek(&state_dir, &initiator)?)
 }
 
-/// Starts an engine with one reactor. It logs in under `identity` with session IDs of its own, so the
+/// Starts an engine for a tool. It logs in under `identity` with session IDs of its own, so the
 /// daemon's sessions are not ended.
 pub fn local(identity: HostIdentity, poll: Duration, reactors: usize) -> Outcome<LocalInitiator> {
     let settings = config::Engine {

@@ -153,6 +153,40 @@ static void a_flush_meets_a_deferred_error_that_waits_on_another_queue(void **st
 	assert_ended(&flush, EIO);
 }
 
+static void a_flush_meets_the_deferred_error_of_a_write_that_another_queue_carried(void **state)
+{
+	(void)state;
+	struct rig_request write, flush;
+	volume_rig_cut(one, 0);
+	volume_rig_submit(one, &write, BLOCK_WRITE, 0, 512, data);
+	assert_int_equal(serve(other), 1);
+	volume_rig_connect(one, 1);
+	volume_rig_submit(one, &flush, BLOCK_FLUSH, 0, 0, NULL);
+	volume_rig_serve(one, 1);
+	settle();
+	assert_false(flush.done);
+	volume_rig_check(other, (uint8_t[]){0x73, SCSI_MEDIUM_ERROR, 0x0c, 0}, 4);
+	settle();
+	assert_ended(&flush, EIO);
+}
+
+static void a_poll_whose_answer_does_not_count_is_sent_again(void **state)
+{
+	(void)state;
+	struct rig_request write, flush;
+	volume_rig_connect(one, 1);
+	volume_rig_submit(one, &write, BLOCK_WRITE, 0, 512, data);
+	serve(one);
+	volume_rig_submit(other, &flush, BLOCK_FLUSH, 0, 0, NULL);
+	serve(other);
+	volume_rig_route(one, 0, NULL);
+	serve(one);
+	assert_false(flush.done);
+	assert_int_equal(volume_rig_serve(one, 1), 1);
+	settle();
+	assert_ended(&flush, 0);
+}
+
 static void another_disk_on_one_path_fails_no_request_that_another_queue_can_serve(void **state)
 {
 	(void)state;
@@ -358,6 +392,8 @@ int main(void)
 		queues_test(a_write_in_doubt_locks_its_blocks_on_every_queue),
 		queues_test(a_flush_covers_the_writes_of_every_queue),
 		queues_test(a_flush_meets_a_deferred_error_that_waits_on_another_queue),
+		queues_test(a_flush_meets_the_deferred_error_of_a_write_that_another_queue_carried),
+		queues_test(a_poll_whose_answer_does_not_count_is_sent_again),
 		queues_test(another_disk_on_one_path_fails_no_request_that_another_queue_can_serve),
 		queues_test(a_write_that_has_waited_for_another_queue_checks_for_a_swap),
 		queues_test(the_queue_that_drains_last_flushes_last),
