@@ -34,7 +34,7 @@ groups:
 
       # A path that is never down for long escapes the rule above.
       - alert: IserdPathFlapping
-        expr: increase(iserd_path_reconnects_total[15m]) > 5
+        expr: increase(iserd_path_reconnects_total[15m]) > 5 unless iserd_path_disabled == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps losing its session to {{ $labels.target }} at {{ $labels.portal }}"

@@ -73,7 +73,7 @@ struct comparison {
 /* See route_drain.c. */
 struct route_drain {
 	bool is_open; /* the route is down, but its path is still up */
-	bool is_flushing, has_tried_flush, has_flushed;
+	bool is_flushing, has_tried_flush, has_flushed, has_lost;
 	uint64_t abort_at;
 	uint64_t covers; /* volume_writes_done() when the flush was sent */
 	struct volume_queue *queue;

@@ -18,8 +18,10 @@ static void on_flushed(struct block_command *command, const struct block_result 
 	struct volume_queue *queue = drain->queue;
 	struct volume *volume = queue->volume;
 	drain->is_flushing = false;
-	drain->has_flushed = result->outcome == BLOCK_DONE && drain->is_open;
-	if (block_result_is_store_error(result) && volume_has_unflushed_writes(volume))
+	/* If the route has been up again since, the flush may not cover its writes. */
+	drain->has_flushed = result->outcome == BLOCK_DONE && drain->is_open && drain->has_tried_flush;
+	drain->has_lost = block_result_is_store_error(result) && volume_has_unflushed_writes(volume);
+	if (drain->has_lost)
 		lost_writes_unasked_flush_failed(volume);
 	volume->counts->drain_flushes--;
 	if (drain->has_flushed) {
@@ -60,7 +62,7 @@ enum iserd_drain_state volume_drain_route(struct volume_queue *queue, uint32_t i
 	const struct volume *volume = queue->volume;
 	if (route->up) {
 		drain->is_open = true;
-		drain->has_tried_flush = drain->has_flushed = false;
+		drain->has_tried_flush = drain->has_flushed = drain->has_lost = false;
 		drain->abort_at = queue->reactor->now + PATIENCE;
 		routes_take_down(queue, route, PATH_CLOSED);
 		block_path_recall(queue->paths, index);
@@ -78,6 +80,8 @@ enum iserd_drain_state volume_drain_route(struct volume_queue *queue, uint32_t i
 	if (drain->is_flushing)
 		return ISERD_DRAIN_FLUSH;
 	block_path_close(queue->paths, index);
+	if (drain->has_lost)
+		return ISERD_DRAIN_LOST;
 	return drain->has_flushed || !volume_has_unflushed_writes(volume) ? ISERD_DRAIN_DONE
 									  : ISERD_DRAIN_UNFLUSHED;
 }

@@ -64,6 +64,8 @@ pub enum RouteDrain {
     Done,
     /// Nothing, but the volume has writes that the route has not flushed.
     Unflushed,
+    /// Nothing, but the store has failed the route's flush.
+    Lost,
 }
 
 impl Volume {
@@ -155,6 +157,7 @@ impl Volume {
             sys::ISERD_DRAIN_COMMANDS => RouteDrain::Commands,
             sys::ISERD_DRAIN_FLUSH => RouteDrain::Flush,
             sys::ISERD_DRAIN_DONE => RouteDrain::Done,
+            sys::ISERD_DRAIN_LOST => RouteDrain::Lost,
             _ => RouteDrain::Unflushed,
         })
     }

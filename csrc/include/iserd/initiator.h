@@ -132,6 +132,7 @@ enum iserd_drain_state {
 	ISERD_DRAIN_FLUSH,    /* its flush is */
 	ISERD_DRAIN_DONE,
 	ISERD_DRAIN_UNFLUSHED, /* done, but the volume has writes that the route has not flushed */
+	ISERD_DRAIN_LOST,      /* done, but the store has failed its flush */
 };
 
 struct iserd_invalidations {

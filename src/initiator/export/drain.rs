@@ -7,7 +7,7 @@ use tracing::{error, info, warn};
 
 use super::{ExportTask, PathIo};
 use crate::engine::{self, RouteDrain};
-use crate::initiator::path::{Path, PathId};
+use crate::initiator::path::{Path, PathId, ProbeResult};
 use crate::initiator::view::Drain;
 
 /// Nothing announces the end of a route's commands.
@@ -65,9 +65,16 @@ impl ExportTask {
             if is_disabled {
                 continue;
             }
-            if path.io.route.queue == 0 {
-                info!("export {name}: path is enabled: {}", path.address);
+            let address = &path.address;
+            match path.probe {
+                _ if path.io.route.queue > 0 => {}
+                ProbeResult::SessionDown => {
+                    warn!("export {name}: path is enabled, but down: {address}")
+                }
+                _ => info!("export {name}: path is enabled: {address}"),
             }
+            // No command has gone there that would have met the news of a swapped disk.
+            (path.probe, path.wants_probe) = (ProbeResult::Unknown, true);
             // At once, or a command that disables it again could take the last drain for its own.
             self.view.send_modify(|view| {
                 let shown = view
@@ -102,6 +109,7 @@ impl ExportTask {
                 Ok(RouteDrain::Commands) | Err(_) => Step::Commands,
                 Ok(RouteDrain::Flush) => Step::OwnFlush,
                 Ok(RouteDrain::Done) => Step::Fence(Ok(())),
+                Ok(RouteDrain::Lost) => Step::Fence(Err("the target may have lost them".into())),
                 Ok(RouteDrain::Unflushed) => {
                     let id = path.id;
                     (self.drain_flushes).spawn(async move { (id, volume.internal_flush().await) });
