@@ -18,3 +18,18 @@ static inline void stats_record(struct iserd_io_stats *stats, enum iserd_io_kind
 	else
 		counters->bytes += bytes;
 }
+
+static inline void stats_add(struct iserd_io_stats *sum, const struct iserd_io_stats *more)
+{
+	sum->in_flight += more->in_flight;
+	for (size_t kind = 0; kind < ISERD_IO_KINDS; kind++) {
+		struct iserd_io_counters *to = &sum->kinds[kind];
+		const struct iserd_io_counters *from = &more->kinds[kind];
+		to->operations += from->operations;
+		to->bytes += from->bytes;
+		to->errors += from->errors;
+		to->nanoseconds += from->nanoseconds;
+		for (size_t bucket = 0; bucket < ISERD_LATENCY_BUCKETS; bucket++)
+			to->latency[bucket] += from->latency[bucket];
+	}
+}

@@ -78,6 +78,8 @@ struct disk_access call_disk_access(const struct call *call, struct iserd_access
 				    .all_luns = access.all_luns,
 				    .luns = luns,
 				    .lun_count = count,
+				    .throttle = access.throttle,
+				    .is_named = access.is_named,
 				    .numbers = access.renumbered ? luns + count : NULL};
 }
 
@@ -115,6 +117,17 @@ void op_disk_target_create(struct call *call, const struct iserd_disk_target_arg
 	list_append(&directory, &disk->in_directory);
 	pthread_mutex_unlock(&directory_lock);
 	reply_disk_target_create(call, &disk->object);
+}
+
+void op_disk_target_initiators(struct call *call, struct disk_target_object *disk)
+{
+	uint32_t count;
+	struct iserd_initiator_stats *all = disk_target_initiators(disk->target, &count);
+	if (all)
+		reply_disk_target_initiators(call, all, count * sizeof *all);
+	else
+		call_fail_errno(call, ENOMEM);
+	free(all);
 }
 
 static void close_lun(struct object *object, struct call *call)

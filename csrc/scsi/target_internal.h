@@ -34,7 +34,7 @@ void target_serve_queues(struct task *serve);
 void target_start_gathering(struct target_task *task);
 /* Moves a claim that waits to the buffers that the session uses now. */
 void target_claim_again(struct target_task *task);
-/* Answers a command that was held with TASK SET FULL. */
+/* Answers a command that was held or throttled with TASK SET FULL. */
 void target_command_refuse(struct target_task *task);
 /* Ends every task that awaits the connection, which has closed. */
 void target_end_tasks(struct target_session *session);
@@ -46,8 +46,16 @@ void target_unhold(struct target_task *task);
 /* Starts or refuses held commands, one for each LUN in turn. */
 void target_serve_shares(struct target_session *session);
 
+/* target_throttle.c */
+
+/* For a new command. True if it must wait, and then target_start_or_hold follows later. */
+bool target_throttle(struct target_task *task);
+void target_unthrottle(struct target_task *task);
+
 /* target_overdue.c */
 
+/* The task gives up its place in the transport's flow control, unless memory is short. */
+void target_set_aside(struct target_task *task);
 void target_scan_tasks(struct timer *timer);
 void target_restart_scans(struct target_session *session);
 /* The disk has finished with an overdue task. */

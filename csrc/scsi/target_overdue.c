@@ -48,7 +48,7 @@ static bool add_task(struct target_session *session)
 	return true;
 }
 
-static void set_aside(struct target_task *task)
+void target_set_aside(struct target_task *task)
 {
 	struct target_session *session = task->session;
 	if (task->set_aside || target_session_is_closing(session) ||
@@ -84,14 +84,14 @@ static void check_command(struct target_task *task)
 	}
 	if (!has_lun)
 		move_to_no_lun(task);
-	set_aside(task);
+	target_set_aside(task);
 }
 
 static void check_management(struct target_task *task)
 {
 	task->share->managing += !task->overdue;
 	task->overdue = true;
-	set_aside(task);
+	target_set_aside(task);
 }
 
 void target_end_overdue(struct target_task *task)

@@ -99,6 +99,7 @@ static void end(struct target_session *session)
 {
 	INVARIANT(session->free_count == session->task_count && !session->set_aside);
 	INVARIANT(!session->active && !session->held_count && !session->aborted_tasks && !session->unsent);
+	INVARIANT(!session->throttled_in_window);
 	task_cancel(&session->serve);
 	timer_stop(&session->scan_timer);
 	disk_nexus_destroy(session->nexus);

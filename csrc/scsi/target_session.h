@@ -3,11 +3,13 @@
  * has the queues, task management, the watchdog and teardown. A transport parses its own PDUs or IUs, keeps
  * its own flow control, and supplies a struct target_transport. Only the session calls the disk.
  *
- *   TAKEN ─┬─ [HELD] ─ [CLAIMING] ─ READY ─ [SOLICITED or FETCHING] ─ EXECUTING ─┬─ RESPONDING ─ FREE
- *          └─ [MANAGING] ─ CONFIRMING ───────────────────────────────────────────┘
+ *   TAKEN ─┬─ [THROTTLED] ─ [HELD] ─ [CLAIMING] ─ READY ─ [SOLICITED or FETCHING] ─ EXECUTING ─┐
+ *          └─ [MANAGING] ─ CONFIRMING ─────────────────────────────────────────────────────────┤
+ *                                                                            FREE ─ RESPONDING ┘
  *
  * A task may skip the states in brackets. A session and its tasks belong to one reactor.
- * target_share.c and target_overdue.c keep a LUN whose store is stuck from holding up the others.
+ * target_share.c and target_overdue.c keep a LUN whose store is stuck from holding up the others, and
+ * target_throttle.c does the same for one that has reached a limit.
  */
 #pragma once
 
@@ -32,6 +34,7 @@ enum target_task_state {
 	TARGET_FREE,
 	TARGET_TAKEN, /* the transport is decoding the request */
 	/* From here to TARGET_EXECUTING a command is in the disk's task set. */
+	TARGET_THROTTLED,  /* awaits a limit of its LUN or its initiator */
 	TARGET_HELD,       /* awaits its turn, or room in its LUN's share */
 	TARGET_CLAIMING,   /* awaits the buffer */
 	TARGET_READY,      /* has its buffer, and awaits unsolicited data or its turn in the backlog */
@@ -41,6 +44,16 @@ enum target_task_state {
 	TARGET_MANAGING,   /* task management or a logout: awaits the end of the commands it aborted */
 	TARGET_CONFIRMING, /* the response to one: awaits its turn, and the RDMA Reads of those commands */
 	TARGET_RESPONDING, /* awaits the sending of its data-in and status */
+};
+
+/* One LUN's commands in TARGET_THROTTLED. */
+struct target_throttle {
+	uint32_t count, ordered; /* all of them, and those with the ORDERED attribute */
+	uint64_t bytes;
+	/* These two are in use only while `count` is above 0. */
+	struct list tasks; /* oldest first */
+	struct timer timer;
+	struct disk_claims claims;
 };
 
 /* What one LUN has of a session. It starts zeroed. */
@@ -56,12 +69,13 @@ struct target_share {
 	/* These two are valid only while `held_count` is above 0. */
 	struct list held;      /* commands in TARGET_HELD, oldest first */
 	struct list_node node; /* on the session's `waiting` */
+	struct target_throttle throttle;
 };
 
 /* One request, until its response has been sent. It is the first member of the transport's own task. */
 struct target_task {
 	struct target_session *session;
-	struct list_node node; /* on `free_tasks`, `held` or `backlog` */
+	struct list_node node; /* on `free_tasks`, `held`, `backlog` or a throttle's `tasks` */
 	/* Runs from the backlog. False if the task must keep waiting, and then so does every later one. */
 	bool (*resume)(struct target_task *task);
 	uint8_t state;    /* enum target_task_state */
@@ -76,6 +90,7 @@ struct target_task {
 	struct target_share *share;
 	struct target_buffers *buffers; /* where `buffer` is claimed; NULL unless the command is active */
 	uint64_t tag;
+	uint64_t throttled_at;
 	uint32_t room;     /* the size of the initiator's data-in buffer */
 	uint32_t outgoing; /* the bytes of data-in to send, once known */
 	uint32_t offset;   /* of the next byte to move; the transport advances it */
@@ -152,7 +167,8 @@ struct target_session {
 	struct target_share no_lun; /* for target resets, and the commands of LUNs that have gone */
 	struct list waiting;        /* the shares that have held commands */
 	uint32_t waiting_count;
-	uint32_t active, held_count; /* of all shares */
+	uint32_t active, held_count;  /* of all shares */
+	uint32_t throttled_in_window; /* commands in TARGET_THROTTLED that are not set aside */
 
 	uint32_t aborted_tasks; /* tasks with `aborted` set */
 	uint64_t unsent;        /* bytes of data-in that are ready and have not been sent */
@@ -210,7 +226,7 @@ static inline struct target_task *target_task_at(const struct target_session *se
 
 static inline bool target_task_is_in_task_set(const struct target_task *task)
 {
-	return task->state >= TARGET_HELD && task->state <= TARGET_EXECUTING;
+	return task->state >= TARGET_THROTTLED && task->state <= TARGET_EXECUTING;
 }
 
 /* The transport's flow control ensures that a task is free. */

@@ -137,6 +137,8 @@ void target_command_claim(struct target_task *task, uint32_t buffer_size)
 	INVARIANT(task->state == TARGET_TAKEN && buffer_size >= task->disk.length);
 	task->buffer_size = buffer_size;
 	task->share = share_of(session, task->disk.lun_field);
+	if (unlikely(task->disk.is_limited | task->share->throttle.count) && target_throttle(task))
+		return;
 	if (likely(!session->held_count && session->active < TARGET_QUEUE_DEPTH - DISK_SHARES &&
 		   may_borrow_bytes(task) && !must_await_turn(task)))
 		target_start_gathering(task);
@@ -247,7 +249,9 @@ void target_command_refuse(struct target_task *task)
 static void drop(struct target_task *task)
 {
 	struct target_session *session = task->session;
-	if (task->state == TARGET_HELD)
+	if (task->state == TARGET_THROTTLED)
+		target_unthrottle(task);
+	else if (task->state == TARGET_HELD)
 		target_unhold(task);
 	else
 		stop_gathering(task);

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use super::{
     Carrier, Endpoint, Error, Handle, IscsiConnection, Reactor, endpoint, op, socket_address, sys,
 };
+use crate::config::Throttle;
 
 /// A listener on verbs or the sim carrier.
 pub struct FabricListener(Handle);
@@ -63,6 +64,10 @@ pub struct Access {
     /// under its ID.
     pub luns: Option<BTreeMap<u16, u16>>,
     pub read_only: bool,
+    /// For all sessions of the initiator together.
+    pub throttle: Throttle,
+    /// It has an entry of its own in `allow`.
+    pub is_named: bool,
 }
 
 impl Access {
@@ -74,6 +79,8 @@ impl Access {
             read_only: self.read_only.into(),
             all_luns: self.luns.is_none().into(),
             renumbered: renumbered.into(),
+            throttle: self.throttle.into(),
+            is_named: self.is_named.into(),
         };
         let numbers = luns().filter(|_| renumbered).map(|(number, _)| number);
         let data = luns().map(|(_, id)| id).chain(numbers);

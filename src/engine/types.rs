@@ -23,8 +23,8 @@ pub use super::sys::{
     iserd_simulate_args as SimulateArgs, iserd_srp_answer as SrpAnswer,
     iserd_srp_connect_args as SrpConnectArgs, iserd_srp_login as SrpLogin,
     iserd_srp_rejection as SrpRejection, iserd_start_initiator_args as StartInitiatorArgs,
-    iserd_volume_args as VolumeArgs, iserd_volume_stats as VolumeStats,
-    iserd_write_cache as CacheMode,
+    iserd_throttled as Throttled, iserd_volume_args as VolumeArgs,
+    iserd_volume_stats as VolumeStats, iserd_write_cache as CacheMode,
 };
 
 /// The name of each `enum iserd_request_state`. They are labels of a metric, so they cannot change.

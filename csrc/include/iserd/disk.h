@@ -19,6 +19,7 @@ struct iserd_lun_settings {
 	uint64_t size; /* whole blocks; it never shrinks */
 	/* EXTENDED COPY reaches only targets of an equal realm, which admit the same initiators. */
 	uint8_t realm[32];
+	struct iserd_throttle throttle; /* for all initiators together */
 	uint8_t read_only, write_cache;
 };
 
@@ -65,6 +66,16 @@ struct iserd_lun_stats {
 	uint64_t length;     /* of the file or device */
 	uint64_t intact;     /* the LUN's size, or less once the store has shrunk: I/O beyond this fails */
 	struct iserd_lun_problem problems[ISERD_LUN_CAUSES];
+	struct iserd_throttled throttled;
+};
+
+/* Of all the sessions that one initiator has, or has had, with a target. */
+struct iserd_initiator_stats {
+	struct iserd_io_stats io;
+	struct iserd_throttled throttled;
+	uint32_t sessions;
+	uint8_t name[224]; /* ended by a NUL; empty on SRP */
+	uint8_t srp_port[16];
 };
 
 #define ISERD_REGISTRATIONS_MAX 512

@@ -24,7 +24,9 @@ struct iserd_addresses {
  * `renumbered`, as many numbers follow, under which the initiator sees them.
  */
 struct iserd_access {
+	struct iserd_throttle throttle; /* for all its sessions together */
 	uint8_t read_only, all_luns, renumbered;
+	uint8_t is_named; /* it has an entry of its own in `allow` */
 };
 
 struct iserd_start_target_args {

@@ -11,6 +11,9 @@ struct disk_queue *disk_target_queue(struct disk_target *target, uint32_t index)
 void disk_target_retain(struct disk_target *target);
 void disk_target_release(struct disk_target *target);
 
+/* One for each initiator that it remembers. The caller frees them. NULL if memory is short. */
+struct iserd_initiator_stats *disk_target_initiators(struct disk_target *target, uint32_t *count);
+
 /* Persistent reservations, in the form in which they are saved. */
 struct disk_reservations {
 	struct iserd_reservations head;

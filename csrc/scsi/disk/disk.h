@@ -14,6 +14,7 @@
 #include <stdatomic.h>
 
 #include "base/arena.h"
+#include "base/throttle.h"
 #include "scsi/protocol.h"
 #include "store/store.h"
 
@@ -50,6 +51,9 @@ struct disk_access {
 	const uint16_t *luns; /* in any order; copied */
 	uint32_t lun_count;
 	const uint16_t *numbers; /* under which it sees each of `luns`, all different; NULL for their IDs */
+	/* These two concern all the nexuses of the initiator, and the latest access counts. */
+	struct iserd_throttle throttle;
+	bool is_named; /* it was not admitted as just anyone, so its counters are kept longer */
 };
 
 /* The values of iSCSI's ATTR field. */
@@ -71,6 +75,7 @@ struct disk_task {
 
 	/* Set by disk_task_start. A command that is already refused has no data and a length of 0. */
 	uint8_t direction; /* enum scsi_direction; SCSI_NO_DATA exactly when `length` is 0 */
+	bool is_limited;   /* its LUN or its initiator has a limit; see disk_task_pay */
 	uint32_t length;   /* by the CDB, whatever the initiator expects; at most DISK_MAX_TRANSFER */
 
 	/* The outcome, valid in `done`. */
@@ -153,6 +158,21 @@ void disk_task_drop(struct disk_task *task);
 bool disk_task_is_immediate(const struct disk_task *task);
 /* False once its LUN has been removed, or masked or renumbered for its nexus. */
 bool disk_task_has_lun(const struct disk_task *task);
+
+/* What one queue of commands has saved up against the limits. It starts zeroed. */
+struct disk_claims {
+	struct throttle_claim lun, initiator;
+};
+
+/* These three take a task that has been started and not executed. */
+
+/* Whether it counts against limits. */
+bool disk_task_is_charged(const struct disk_task *task);
+/* Returns 0 once the task has paid for its turn, or else when to call again. */
+uint64_t disk_task_pay(struct disk_task *task, struct disk_claims *claims);
+/* Whether the task's limits let so much work through only in more than this time. */
+bool disk_limits_take_longer(const struct disk_task *task, uint32_t commands, uint64_t bytes,
+			     uint64_t seconds);
 
 #define ASC_REPORTED_LUNS_CHANGED 0x3f0e
 

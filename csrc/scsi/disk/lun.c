@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/stats.h"
 #include "scsi/disk/nexus.h"
 #include "scsi/disk/remote_io.h"
 #include "scsi/disk/reservations.h"
@@ -203,6 +204,12 @@ static void start_change(struct disk_lun *lun, const struct iserd_lun_settings *
 		pass_change_on(lun);
 }
 
+static void set_limits(struct disk_lun *lun, struct iserd_throttle limits)
+{
+	lun->is_limited = throttle_is_set(limits);
+	throttle_configure(&lun->throttle, limits);
+}
+
 static void attach(struct disk_lun *lun)
 {
 	struct disk_target *target = lun->target;
@@ -257,6 +264,7 @@ int disk_lun_open(struct disk_target *target, const struct iserd_lun_args *args,
 	lun->blocks = args->settings.size >> lun->block_shift;
 	lun->args.name[sizeof args->name - 1] = 0;
 	lun->mode.write_cache = args->settings.write_cache;
+	set_limits(lun, args->settings.throttle);
 
 	int error = reservations_restore(lun, saved, saved_size);
 	lun_for_each_part(part, lun)
@@ -322,6 +330,7 @@ static void apply_settings(struct disk_lun *lun)
 	}
 	current->read_only = settings->read_only;
 	current->write_cache = settings->write_cache;
+	set_limits(lun, settings->throttle);
 	directory_set_realm(lun, settings->realm);
 }
 
@@ -346,27 +355,15 @@ void disk_lun_saved(struct disk_lun *lun, bool succeeded)
 	queue_unlock(lun_first_queue(lun));
 }
 
-static void add_counters(struct iserd_io_counters *sum, const struct iserd_io_counters *part)
-{
-	sum->operations += part->operations;
-	sum->bytes += part->bytes;
-	sum->errors += part->errors;
-	sum->nanoseconds += part->nanoseconds;
-	for (size_t i = 0; i < ISERD_LATENCY_BUCKETS; i++)
-		sum->latency[i] += part->latency[i];
-}
-
 void disk_lun_stats(const struct disk_lun *lun, struct iserd_lun_stats *stats)
 {
 	struct store_length length = store_measure(lun->store);
 	*stats = (struct iserd_lun_stats){
 		.flush_error = lun->store->flush_error, .length = length.found, .intact = length.intact};
 	queue_lock_all(lun_first_queue(lun));
-	lun_for_each_part(part, lun) {
-		stats->io.in_flight += part->stats.in_flight;
-		for (size_t kind = 0; kind < ISERD_IO_KINDS; kind++)
-			add_counters(&stats->io.kinds[kind], &part->stats.kinds[kind]);
-	}
+	lun_for_each_part(part, lun)
+		stats_add(&stats->io, &part->stats);
+	stats->throttled = throttle_stats(&lun->throttle);
 	memcpy(stats->problems, lun->problems.records, sizeof stats->problems);
 	queue_unlock(lun_first_queue(lun));
 }

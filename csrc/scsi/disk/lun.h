@@ -48,6 +48,7 @@ struct disk_lun {
 	uint32_t block_shift;
 	struct lun_mode mode;
 	bool closing;
+	bool is_limited;                           /* `throttle` has a limit */
 	bool orders_inquiries, ignores_old_writes; /* only in a simulation */
 
 	/*
@@ -74,6 +75,7 @@ struct disk_lun {
 	struct lun_problems problems;
 
 	struct iserd_lun_args args;
+	struct throttle throttle; /* it needs no mutex */
 };
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `part` and `task` are declared here. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/bytes.h"
+#include "scsi/disk/initiator.h"
 #include "scsi/disk/reservations.h"
 #include "scsi/disk/task.h"
 
@@ -74,8 +75,14 @@ struct disk_nexus *disk_nexus_create(struct disk_queue *queue, const struct disk
 	nexus->port = *port;
 	nexus->read_only = access->read_only;
 	list_init(&nexus->tasks);
-	disk_target_retain(target);
 	queue_lock_all(queue);
+	if (!initiator_join(nexus)) {
+		queue_unlock(queue);
+		free(nexus);
+		return NULL;
+	}
+	disk_target_retain(target);
+	initiator_set_access(nexus, access);
 	set_mask(nexus, access);
 	list_for_each(lun, &target->luns, struct disk_lun, node)
 		nexus_reset_itl(nexus, lun);
@@ -127,6 +134,7 @@ void disk_nexus_set_access(struct disk_nexus *nexus, const struct disk_access *a
 			lun->reserved_by = NULL;
 	}
 	nexus->read_only = access->read_only;
+	initiator_set_access(nexus, access);
 	queue_unlock(nexus->queue);
 }
 
@@ -135,6 +143,7 @@ void disk_nexus_destroy(struct disk_nexus *nexus)
 	queue_lock_all(nexus->queue);
 	INVARIANT(nexus->draining && list_is_empty(&nexus->tasks));
 	list_remove(&nexus->node);
+	initiator_leave(nexus);
 	nexus->target->lost_nexuses--;
 	queue_unlock(nexus->queue);
 	disk_target_release(nexus->target);

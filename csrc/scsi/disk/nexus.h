@@ -40,6 +40,9 @@ struct disk_nexus {
 	bool read_only, draining;
 	bool renumbered;   /* it addresses LUNs through `ids`, and not by their IDs */
 	bool luns_changed; /* a unit attention that any one LUN delivers */
+	bool is_limited;   /* its initiator has a limit */
+	struct disk_initiator *initiator;
+	struct iserd_io_stats stats; /* without `in_flight` */
 	struct disk_port port;
 	struct copy_status copies[256]; /* by list identifier */
 	uint16_t itl[ISERD_LUNS];       /* enum itl_flag, by LUN ID */

@@ -47,6 +47,15 @@ bool ports_share_initiator(const struct disk_port *a, const struct disk_port *b)
 	       memcmp(a->id + 4, b->id + 4, length - ISID_DIGITS) == 0;
 }
 
+void port_name_initiator(const struct disk_port *port, struct iserd_initiator_stats *stats)
+{
+	_Static_assert(sizeof stats->name > NAME_MAX_LENGTH, "any name fits, with a NUL");
+	if (port->id[0] == ISCSI_PORT_FORMAT)
+		memcpy(stats->name, port->id + 4, strlen((const char *)port->id + 4) - SUFFIX_LENGTH);
+	else
+		memcpy(stats->srp_port, port->id + 8, sizeof stats->srp_port);
+}
+
 static bool parse_iscsi(struct disk_port *port, const char *text, size_t room)
 {
 	size_t length = strnlen(text, room);

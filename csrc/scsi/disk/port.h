@@ -1,6 +1,7 @@
 /* Initiator ports by their TransportIDs (SPC-4 7.6.4), and the target ports that they talk to. */
 #pragma once
 
+#include "iserd/disk.h"
 #include "scsi/disk/disk.h"
 
 #define PROTOCOL_SRP 4
@@ -10,6 +11,8 @@
 
 bool port_is(const struct disk_port *port, const uint8_t *id, uint32_t length);
 bool ports_share_initiator(const struct disk_port *a, const struct disk_port *b);
+/* Fills in the name or the port ID, which are zeroed. */
+void port_name_initiator(const struct disk_port *port, struct iserd_initiator_stats *stats);
 /* From a TransportID that an initiator wrote. False unless it names one port. */
 bool port_parse(struct disk_port *port, const uint8_t *id, uint32_t length);
 

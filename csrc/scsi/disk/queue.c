@@ -1,5 +1,6 @@
 #include "scsi/disk/queue.h"
 
+#include "scsi/disk/initiator.h"
 #include "scsi/disk/nexus.h"
 
 void queue_take_own(struct disk_queue *queue)
@@ -95,6 +96,7 @@ struct disk_target *disk_target_create(struct reactor *const *reactors, uint32_t
 	target->queue_count = count;
 	atomic_init(&target->references, 1);
 	list_init(&target->nexuses);
+	list_init(&target->initiators);
 	list_init(&target->luns);
 	list_init(&target->barriers);
 	return target;
@@ -118,6 +120,7 @@ void disk_target_release(struct disk_target *target)
 	INVARIANT(list_is_empty(&target->nexuses) && list_is_empty(&target->luns));
 	for (uint32_t i = 0; i < target->queue_count; i++)
 		pthread_mutex_destroy(&target->queues[i].mutex);
+	initiators_free(target);
 	free(target->queues);
 	free(target);
 }

@@ -43,7 +43,7 @@ struct disk_target {
 	uint32_t queue_count;
 	struct disk_queue *locker;   /* the last that took all the mutexes */
 	_Atomic uint32_t references; /* its creator, each LUN and each nexus have one */
-	struct list nexuses;
+	struct list nexuses, initiators;
 	uint32_t lost_nexuses; /* those that are draining */
 	struct list luns;      /* by rising ID */
 	struct list barriers;

@@ -15,6 +15,7 @@ void disk_task_start(struct disk_nexus *nexus, struct disk_task *task)
 	queue_lock(queue);
 	task->nexus = nexus;
 	task->lun = nexus_find_lun(nexus, task->lun_field);
+	task->is_limited = task->lun && (task->lun->is_limited | nexus->is_limited);
 	task->done = nexus->handler->done;
 	task->state = TASK_STARTED;
 	task->abort_state = ABORT_NONE;
@@ -81,6 +82,14 @@ static bool counts_as_error(const struct disk_task *task)
 	return key == SCSI_MEDIUM_ERROR || key == SCSI_HARDWARE_ERROR || key == SCSI_DATA_PROTECT;
 }
 
+static inline void record(struct disk_task *task, uint64_t bytes, bool failed)
+{
+	enum iserd_io_kind kind = task->command->kind;
+	uint64_t time = task->queue->reactor->now - task->started;
+	stats_record(&task->part->stats, kind, bytes, time, failed);
+	stats_record(&task->nexus->stats, kind, bytes, time, failed);
+}
+
 static void leave_lun(struct disk_task *task, struct disk_lun *lun)
 {
 	struct lun_queue *part = task->part;
@@ -94,11 +103,10 @@ static void leave_lun(struct disk_task *task, struct disk_lun *lun)
 	if (unlikely(task->scratch.size))
 		pool_release(&part->scratch, &task->scratch);
 	part->stats.in_flight--;
-	uint64_t time = task->queue->reactor->now - task->started;
 	if (likely(task->status == SCSI_GOOD))
-		stats_record(&part->stats, task->command->kind, task->transferred, time, false);
+		record(task, task->transferred, false);
 	else
-		stats_record(&part->stats, task->command->kind, 0, time, counts_as_error(task));
+		record(task, 0, counts_as_error(task));
 }
 
 void disk_task_finish(struct disk_task *task)

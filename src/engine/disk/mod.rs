@@ -1,6 +1,7 @@
 //! A served target's SCSI device and its LUNs.
 
 mod file;
+mod initiators;
 mod problems;
 
 use std::io;

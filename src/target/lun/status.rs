@@ -10,6 +10,7 @@ use tracing::debug;
 use super::shrinkage;
 use super::supervisor::LunState;
 use crate::config::Naa;
+use crate::config::Throttle;
 use crate::engine::LunStats;
 use crate::problem::{Outage, REACTOR_TIMEOUT};
 
@@ -22,6 +23,7 @@ pub struct LunStatus {
     pub served: bool,
     pub size: u64,
     pub block_size: u32,
+    pub throttle: Throttle,
     pub serial: String,
     pub wwid: Option<Naa>,
     /// Why it is not served, or not as configured, or what has gone wrong with its store or its records.

@@ -41,6 +41,7 @@ impl DesiredLun {
         LunSettings {
             size,
             realm: self.realm,
+            throttle: self.lun.throttle.into(),
             read_only: self.lun.read_only.into(),
             write_cache: self.lun.write_cache.into(),
         }
@@ -51,6 +52,7 @@ impl DesiredLun {
             id: self.lun.id,
             path: self.lun.path.clone(),
             block_size: self.lun.block_size,
+            throttle: self.lun.throttle,
             error,
             ..LunStatus::default()
         }

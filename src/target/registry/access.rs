@@ -56,6 +56,8 @@ impl TargetEntry {
         let mut access = Access {
             luns: allow.luns.clone(),
             read_only: allow.read_only,
+            throttle: allow.throttle,
+            is_named: allow.initiator != InitiatorId::Anyone,
         };
         match self.previous.as_ref().map(|config| caller.entry(config)) {
             None => {}
