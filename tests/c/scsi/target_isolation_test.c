@@ -1,4 +1,7 @@
-/* A stuck store holds up only its own LUN. The test is the transport, and has a window as iSCSI does. */
+/*
+ * A stuck store holds up only its own LUN, and so does a limit. The test is the transport, and has a window
+ * as iSCSI does.
+ */
 #include "scsi/target_session.h"
 #include "support/disk_rig.h"
 
@@ -22,6 +25,8 @@ static struct client {
 static struct rig_lun *luns[LUNS_MAX + 1];
 static int outcomes[TAGS];
 static uint32_t last_tag;
+static uint8_t next_initiator;
+static struct disk_access next_access;
 
 static struct client *client_of(struct target_session *session)
 {
@@ -172,10 +177,9 @@ static void log_in(struct client *next)
 					      .staging_size = 512}};
 	assert_int_equal(target_buffers_init(&client->buffers, DISK_MAX_TRANSFER), 0);
 	struct disk_port port;
-	disk_port_srp(&port, (uint8_t[16]){1});
-	const struct disk_access access = {.all_luns = true};
-	assert_int_equal(target_session_init(&client->session, rig_next_queue(rig.target), &port, &access),
-			 0);
+	disk_port_srp(&port, (uint8_t[16]){next_initiator});
+	assert_int_equal(
+		target_session_init(&client->session, rig_next_queue(rig.target), &port, &next_access), 0);
 }
 
 static void log_in_again(void)
@@ -205,6 +209,8 @@ static int start(void **state)
 	memset(clients, 0, sizeof clients);
 	memset(luns, 0, sizeof luns);
 	last_tag = 0;
+	next_initiator = 1;
+	next_access = (struct disk_access){.all_luns = true};
 	return rig_setup(state);
 }
 
@@ -217,9 +223,12 @@ static void release_stores(void)
 static int stop(void **state)
 {
 	release_stores();
-	target_session_closed(&client->session);
+	struct client *end = clients;
+	for (; end < clients + ARRAY_SIZE(clients) && end->session.transport; end++)
+		if (!end->session.closed)
+			target_session_closed(&end->session);
 	rig_settle();
-	for (struct client *each = clients; each <= client; each++) {
+	for (struct client *each = clients; each < end; each++) {
 		assert_true(each->ended);
 		target_buffers_destroy(&each->buffers);
 	}
@@ -411,6 +420,174 @@ RIG_TEST(one_session_lingers_however_often_its_initiator_returns)
 	}
 }
 
+/* Limits. */
+
+#define LIMITED 2
+
+static void limit_lun(uint16_t id, uint64_t iops, uint64_t bandwidth)
+{
+	struct iserd_lun_settings settings = luns[id]->args.settings;
+	settings.throttle = (struct iserd_throttle){iops, bandwidth};
+	assert_int_equal(rig_configure(luns[id], &settings), 0);
+}
+
+static void serve_limited(uint64_t iops, uint64_t bandwidth)
+{
+	serve(LIMITED);
+	release_stores();
+	limit_lun(LIMITED, iops, bandwidth);
+}
+
+static void add_session(uint8_t initiator)
+{
+	next_initiator = initiator;
+	log_in(client + 1);
+	for (uint16_t id = 1; id <= LIMITED; id++)
+		expect_answer(id, TEST_UNIT_READY, SCSI_CHECK_CONDITION);
+}
+
+/* For ten seconds, each session has this many reads waiting for its LUN. Counts those that each got done. */
+static void flood(const uint16_t *ids, const uint32_t *depths, uint32_t blocks, uint32_t *done)
+{
+	struct client *last = client;
+	for (uint32_t step = 0; step < 1000; step++) {
+		for (client = clients; client <= last; client++) {
+			size_t index = (size_t)(client - clients);
+			const struct target_session *session = &client->session;
+			for (; session->task_count - session->free_count < depths[index]; done[index]++)
+				send_command(ids[index], cdb_read(0, blocks));
+		}
+		loop_advance(rig.reactor, 10 * MILLISECOND);
+	}
+	client = last;
+	for (size_t index = 0; clients + index <= last; index++)
+		done[index] -= clients[index].session.task_count - clients[index].session.free_count;
+}
+
+RIG_TEST(sessions_get_equal_parts_of_a_lun_s_limit)
+{
+	serve_limited(200, 0);
+	add_session(2);
+	uint32_t done[2] = {0};
+	flood((uint16_t[]){LIMITED, LIMITED}, (uint32_t[]){4, 200}, 1, done);
+	assert_in_range(done[0], 980, 1020);
+	assert_in_range(done[1], 980, 1020);
+	assert_int_equal(count(SCSI_TASK_SET_FULL), 0);
+	struct iserd_lun_stats stats;
+	disk_lun_stats(luns[LIMITED]->lun, &stats);
+	assert_in_range(stats.throttled.iops, 9900 * MILLISECOND, 10100 * MILLISECOND);
+}
+
+RIG_TEST(an_initiator_s_limit_covers_all_its_sessions_and_no_other_s)
+{
+	next_access.throttle.bandwidth = 400 * KIB;
+	serve_limited(0, 0);
+	add_session(1);
+	add_session(2);
+	uint32_t done[3] = {0};
+	flood((uint16_t[]){HEALTHY, LIMITED, LIMITED}, (uint32_t[]){8, 8, 8}, 8, done);
+	assert_in_range(done[0] + done[1], 980, 1020);
+	assert_in_range(done[2], 980, 1020);
+}
+
+RIG_TEST(a_limited_lun_leaves_the_window_and_the_buffers_to_the_others)
+{
+	serve_limited(0, 16 * MIB);
+	for (uint32_t sent = 0; sent < 255; sent++)
+		send_command(LIMITED, writes(2048));
+	pass(2);
+	assert_true(client->in_window <= DISK_SHARE_MAX && !client->session.active);
+	expect_answer(HEALTHY, writes(LARGEST), SCSI_GOOD);
+	pass(15);
+	assert_int_equal(count(SCSI_GOOD), 256);
+}
+
+RIG_TEST(an_initiator_without_end_of_tags_is_refused_before_the_window_is_full)
+{
+	serve_limited(100, 0);
+	for (uint32_t round = 0; round < 20; round++) {
+		fill_window(LIMITED, writes(1));
+		loop_advance(rig.reactor, 2 * THROTTLE_SLICE);
+		assert_true(client->in_window <= DISK_SHARES);
+	}
+	assert_true(count(SCSI_TASK_SET_FULL) && client->session.task_count <= 2 * TARGET_TASKS);
+}
+
+RIG_TEST(no_command_waits_for_a_limit_until_it_times_out)
+{
+	serve_limited(2, 0);
+	for (uint32_t sent = 0; sent < 100; sent++)
+		send_command(LIMITED, writes(1));
+	pass(21);
+	assert_in_range(count(SCSI_GOOD), 40, 41);
+	assert_int_equal(count(WAITS), 0);
+}
+
+RIG_TEST(a_command_that_alone_takes_longer_is_still_served)
+{
+	serve_limited(0, 256 * KIB);
+	uint32_t tag = send_command(LIMITED, writes(LARGEST));
+	pass(31);
+	assert_int_equal(outcomes[tag], WAITS);
+	pass(2);
+	assert_int_equal(outcomes[tag], SCSI_GOOD);
+}
+
+RIG_TEST(probes_flushes_aborts_and_logins_do_not_wait_for_a_limit)
+{
+	serve_limited(1, 0);
+	uint32_t first = send_command(LIMITED, writes(1));
+	for (uint32_t sent = 0; sent < 15; sent++)
+		send_command(LIMITED, writes(1));
+	expect_answer(LIMITED, TEST_UNIT_READY, SCSI_GOOD);
+	expect_answer(LIMITED, CDB(SCSI_INQUIRY, [4] = 36), SCSI_GOOD);
+	expect_answer(LIMITED, CDB(SCSI_SYNCHRONIZE_CACHE_10), SCSI_GOOD);
+	assert_int_equal(outcomes[manage(DISK_ABORT_TASK, LIMITED, first)], MANAGED(TARGET_COMPLETE));
+	assert_int_equal(outcomes[first], DISCARDED);
+	log_in_again();
+	assert_true(clients[0].ended);
+	assert_int_equal(count(DISCARDED), 16);
+}
+
+RIG_TEST(a_reset_from_another_session_ends_the_commands_that_wait)
+{
+	serve_limited(1, 0);
+	for (uint32_t sent = 0; sent < 10; sent++)
+		send_command(LIMITED, writes(1));
+	add_session(2);
+	assert_int_equal(outcomes[manage(DISK_LUN_RESET, LIMITED, 0)], MANAGED(TARGET_COMPLETE));
+	loop_advance(rig.reactor, THROTTLE_SLICE);
+	assert_int_equal(count(SCSI_TASK_ABORTED), 10);
+}
+
+RIG_TEST(writes_keep_their_order_when_a_limit_goes)
+{
+	serve_limited(1, 0);
+	struct cdb ordered = TEST_UNIT_READY;
+	ordered.attribute = DISK_ORDERED;
+	send_command(LIMITED, writes(1));
+	expect_answer(LIMITED, ordered, WAITS);
+	expect_answer(LIMITED, TEST_UNIT_READY, WAITS);
+	limit_lun(LIMITED, 0, 0);
+	uint32_t last = send_command(LIMITED, writes(1));
+	assert_int_equal(outcomes[last], WAITS);
+	pass(1);
+	assert_int_equal(count(WAITS), 0);
+	rig_clear_attentions(rig.a, LIMITED);
+	assert_int_equal(rig_content(rig.a, LIMITED, 0, 1), last);
+}
+
+RIG_TEST(the_commands_of_a_removed_lun_stop_waiting)
+{
+	serve_limited(1, 0);
+	for (uint32_t sent = 0; sent < 10; sent++)
+		send_command(LIMITED, writes(1));
+	rig_close(luns[LIMITED]);
+	luns[LIMITED] = NULL;
+	loop_advance(rig.reactor, THROTTLE_SLICE);
+	assert_int_equal(count(WAITS), 0);
+}
+
 #define isolation_test(name) cmocka_unit_test_setup_teardown(name, start, stop)
 
 int main(void)
@@ -430,6 +607,16 @@ int main(void)
 		isolation_test(a_new_lun_does_not_inherit_the_commands_of_a_removed_one),
 		isolation_test(a_held_lun_gets_only_its_share_of_a_new_session),
 		isolation_test(one_session_lingers_however_often_its_initiator_returns),
+		isolation_test(sessions_get_equal_parts_of_a_lun_s_limit),
+		isolation_test(an_initiator_s_limit_covers_all_its_sessions_and_no_other_s),
+		isolation_test(a_limited_lun_leaves_the_window_and_the_buffers_to_the_others),
+		isolation_test(an_initiator_without_end_of_tags_is_refused_before_the_window_is_full),
+		isolation_test(no_command_waits_for_a_limit_until_it_times_out),
+		isolation_test(a_command_that_alone_takes_longer_is_still_served),
+		isolation_test(probes_flushes_aborts_and_logins_do_not_wait_for_a_limit),
+		isolation_test(a_reset_from_another_session_ends_the_commands_that_wait),
+		isolation_test(writes_keep_their_order_when_a_limit_goes),
+		isolation_test(the_commands_of_a_removed_lun_stop_waiting),
 	};
 	return rig_run_tests(tests);
 }

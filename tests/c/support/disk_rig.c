@@ -186,7 +186,9 @@ const struct rig_barrier *rig_drain(struct disk_nexus *nexus)
 void rig_logout(struct disk_nexus *nexus)
 {
 	assert_true(rig_drain(nexus)->confirmed);
-	login_of(nexus)->nexus = NULL;
+	struct login *login = login_of(nexus);
+	login->nexus = NULL;
+	own.login_count -= login == &own.logins[own.login_count - 1];
 	disk_nexus_destroy(nexus);
 }
 
