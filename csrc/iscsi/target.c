@@ -124,7 +124,7 @@ static void on_spare_sent(struct iscsi_pdu *pdu)
 static uint8_t *place(struct iscsi_conn *conn, const uint8_t *bhs, uint32_t length)
 {
 	struct iscsi_target *target = conn->session;
-	target->session.silent_ticks = 0;
+	target_session_heard(&target->session);
 	if (unlikely(!conn->expanded))
 		iscsi_close(conn, "%s", EARLY_REQUEST);
 	if (unlikely(target->session.draining || iscsi_is_closing(conn)))

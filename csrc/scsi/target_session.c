@@ -34,6 +34,7 @@ int target_session_init(struct target_session *session, struct disk_queue *disk,
 	}
 	/* Most sessions touch only the first few pages. */
 	(void)madvise(session->staging.base, staging_size, MADV_NOHUGEPAGE);
+	arena_avoid_huge_pages(&session->shares);
 	list_init(&session->free_tasks);
 	list_init(&session->spares);
 	list_init(&session->waiting);

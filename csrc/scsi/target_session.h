@@ -174,7 +174,8 @@ struct target_session {
 	uint64_t unsent;        /* bytes of data-in that are ready and have not been sent */
 
 	struct timer watchdog;
-	uint32_t ticks, silent_ticks; /* the transport clears `silent_ticks` whenever it receives */
+	uint32_t ticks, silent_ticks;
+	uint64_t heard_at, pinged_at; /* the second is of the last ping for the sake of throttled commands */
 	struct target_task *logout;   /* the request, if one came; it stays set after the task is freed */
 	struct disk_barrier drain;
 };
@@ -196,6 +197,13 @@ void target_log_out(struct target_task *task);
  * call.
  */
 void target_session_closed(struct target_session *session);
+
+/* The transport calls this whenever it receives. */
+static inline void target_session_heard(struct target_session *session)
+{
+	session->silent_ticks = 0;
+	session->heard_at = session->reactor->now;
+}
 
 static inline bool target_session_is_closing(const struct target_session *session)
 {

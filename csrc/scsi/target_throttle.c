@@ -5,8 +5,12 @@
  * abort, a logout or a new login drops them at once, and they are never overdue. Beside other LUNs, all but a
  * few are set aside, which leaves the window to those.
  *
- * A command is refused only if it would wait until its initiator timed it out, or if nothing else keeps the
- * window open. TASK SET FULL makes the initiator send fewer.
+ * A command is refused if it would wait until its initiator timed it out, or if nothing else keeps the window
+ * open. TASK SET FULL makes the initiator send fewer.
+ *
+ * An initiator that has lost this connection may send its writes again on another, and go on. The copies that
+ * wait here would then land on newer data. So a silent initiator is pinged, and without an answer its writes
+ * are refused, well before a host would give up the path.
  */
 #include "scsi/target_internal.h"
 
@@ -14,6 +18,8 @@
 #define LONGEST_WAIT_SECONDS 20
 /* For each session. Each needs a task of its own, and no initiator has as many tags. */
 #define MOST_SET_ASIDE 256
+#define PING_AFTER SECOND
+#define PING_TIMEOUT (2 * SECOND)
 
 static struct target_task *oldest_of(const struct target_throttle *throttle)
 {
@@ -55,12 +61,35 @@ static bool must_refuse(const struct target_task *task)
 	       disk_limits_take_longer(&task->disk, throttle->count, throttle->bytes, LONGEST_WAIT_SECONDS);
 }
 
+static bool initiator_may_have_left(struct target_session *session)
+{
+	uint64_t now = session->reactor->now;
+	if (session->pinged_at > session->heard_at)
+		return now - session->pinged_at >= PING_TIMEOUT;
+	if (now - session->heard_at >= PING_AFTER && !target_session_is_closing(session)) {
+		session->pinged_at = now;
+		session->transport->ping(session, true);
+	}
+	return false;
+}
+
+static void refuse(struct target_task *task)
+{
+	target_unthrottle(task);
+	target_command_refuse(task);
+}
+
 static void on_timer(struct timer *timer)
 {
 	struct target_throttle *throttle = container_of(timer, struct target_throttle, timer);
 	struct target_session *session = oldest_of(throttle)->session;
+	bool may_have_left = initiator_may_have_left(session);
 	while (throttle->count && !target_session_is_closing(session)) {
 		struct target_task *task = oldest_of(throttle);
+		if (may_have_left && !task->receiving && disk_task_writes(&task->disk)) {
+			refuse(task);
+			continue;
+		}
 		uint64_t due = disk_task_pay(&task->disk, &throttle->claims);
 		if (due) {
 			timer_start(session->reactor, timer, due - session->reactor->now);
@@ -71,11 +100,8 @@ static void on_timer(struct timer *timer)
 		if (task->state == TARGET_READY && !task->receiving)
 			session->transport->fetch_data(task);
 	}
-	while (throttle->count && !target_session_is_closing(session) && must_refuse(newest_of(throttle))) {
-		struct target_task *task = newest_of(throttle);
-		target_unthrottle(task);
-		target_command_refuse(task);
-	}
+	while (throttle->count && !target_session_is_closing(session) && must_refuse(newest_of(throttle)))
+		refuse(newest_of(throttle));
 }
 
 static void enqueue(struct target_task *task)

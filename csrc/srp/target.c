@@ -111,7 +111,7 @@ void srp_target_set_access(struct srp_target *channel, const struct disk_access 
 static void on_received(struct fabric_conn *fabric, const uint8_t *iu, uint32_t size)
 {
 	struct srp_session *session = ((struct srp_target *)fabric->owner)->session;
-	session->base.silent_ticks = 0;
+	target_session_heard(&session->base);
 	if (likely(size >= SRP_COMMAND_SIZE && iu[0] == SRP_COMMAND))
 		srp_handle_command(session, iu, size);
 	else if (size >= SRP_MANAGEMENT_SIZE && iu[0] == SRP_MANAGEMENT)

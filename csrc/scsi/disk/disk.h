@@ -164,8 +164,10 @@ struct disk_claims {
 	struct throttle_claim lun, initiator;
 };
 
-/* These three take a task that has been started and not executed. */
+/* These take a task that has been started and not executed. */
 
+/* Whether it may change the blocks of a LUN. */
+bool disk_task_writes(const struct disk_task *task);
 /* Whether it counts against limits. */
 bool disk_task_is_charged(const struct disk_task *task);
 /* Returns 0 once the task has paid for its turn, or else when to call again. */

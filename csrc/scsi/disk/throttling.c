@@ -5,13 +5,18 @@
 
 #define EXTENDED_COPY 0x83
 
+bool disk_task_writes(const struct disk_task *task)
+{
+	return (task->command->flags & MODIFIES) || task->cdb[0] == EXTENDED_COPY;
+}
+
 /* Flushes, probes and reservations are free, and so is a command that will end without any I/O. */
 static bool is_charged(const struct disk_task *task)
 {
 	unsigned flags = task->command->flags;
 	if (!task->lun || task->abort_state || task->status != SCSI_GOOD)
 		return false;
-	return ((flags & ANY_STORE_USE) && (flags & (READS | MODIFIES))) || task->cdb[0] == EXTENDED_COPY;
+	return ((flags & ANY_STORE_USE) && (flags & READS)) || disk_task_writes(task);
 }
 
 bool disk_task_is_charged(const struct disk_task *task)

@@ -19,7 +19,7 @@ static struct client {
 	struct reason close_reason;
 	struct target_buffers buffers;
 	uint32_t in_window;
-	bool ended;
+	bool ended, answers_pings;
 } clients[8], *client;
 
 static struct rig_lun *luns[LUNS_MAX + 1];
@@ -88,7 +88,8 @@ static void timed_out(struct target_session *session, uint32_t seconds, const ch
 
 static void ping(struct target_session *session, bool is_silent)
 {
-	(void)session, (void)is_silent;
+	if (is_silent && client_of(session)->answers_pings)
+		target_session_heard(session);
 }
 
 static void ended(struct target_session *session)
@@ -100,6 +101,7 @@ static struct target_task *take(void)
 {
 	assert_true(client->in_window++ < TARGET_QUEUE_DEPTH && ++last_tag < TAGS);
 	outcomes[last_tag] = WAITS;
+	target_session_heard(&client->session);
 	return target_task_take(&client->session, last_tag);
 }
 
@@ -436,6 +438,7 @@ static void serve_limited(uint64_t iops, uint64_t bandwidth)
 	serve(LIMITED);
 	release_stores();
 	limit_lun(LIMITED, iops, bandwidth);
+	client->answers_pings = true;
 }
 
 static void add_session(uint8_t initiator)
@@ -577,6 +580,17 @@ RIG_TEST(writes_keep_their_order_when_a_limit_goes)
 	assert_int_equal(rig_content(rig.a, LIMITED, 0, 1), last);
 }
 
+RIG_TEST(a_write_does_not_land_long_after_its_initiator_fell_silent)
+{
+	serve_limited(1, 0);
+	for (uint32_t sent = 0; sent < 15; sent++)
+		send_command(LIMITED, writes(1));
+	client->answers_pings = false;
+	pass(4);
+	assert_in_range(count(SCSI_GOOD), 2, 3);
+	assert_int_equal(count(WAITS), 0);
+}
+
 RIG_TEST(the_commands_of_a_removed_lun_stop_waiting)
 {
 	serve_limited(1, 0);
@@ -616,6 +630,7 @@ int main(void)
 		isolation_test(probes_flushes_aborts_and_logins_do_not_wait_for_a_limit),
 		isolation_test(a_reset_from_another_session_ends_the_commands_that_wait),
 		isolation_test(writes_keep_their_order_when_a_limit_goes),
+		isolation_test(a_write_does_not_land_long_after_its_initiator_fell_silent),
 		isolation_test(the_commands_of_a_removed_lun_stop_waiting),
 	};
 	return rig_run_tests(tests);
