@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{MissedTickBehavior, interval};
 use tracing::{debug, info};
 
 use super::Service;
@@ -15,53 +15,58 @@ use crate::initiator::ExportState;
 /// Nothing tells when a device's last user has gone.
 const REMOVAL_INTERVAL: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
+struct Followed {
+    /// The exports that have been given a device. Each gets one once, so that `iserd detach` lasts.
+    exports: BTreeSet<String>,
+    /// The names of their devices, and of those whose LUNs have gone since.
+    devices: BTreeSet<String>,
+}
+
 impl Service {
     /// Runs until it is aborted. `reloads` brings back the devices that a command has detached.
-    pub(super) async fn follow_discovery(self, reloads: watch::Receiver<()>) {
-        let devices = watch::Sender::default();
-        tokio::join!(
-            self.attach_found(reloads, &devices),
-            self.remove_abandoned(&devices)
-        );
-    }
-
-    /// Adds the name of each of discovery's devices to `devices`.
-    async fn attach_found(
-        &self,
-        mut reloads: watch::Receiver<()>,
-        devices: &watch::Sender<BTreeSet<String>>,
-    ) {
+    pub(super) async fn follow_discovery(self, mut reloads: watch::Receiver<()>) {
         let mut changes = self.context.initiator.changes();
-        // Each export is attached once, so that `iserd detach` lasts.
-        let mut seen = BTreeSet::new();
+        let mut followed = Followed::default();
+        let mut removals = interval(REMOVAL_INTERVAL);
+        removals.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        self.attach_found(&mut followed).await;
         loop {
-            let changing = self.context.changing.lock().await;
-            let mut wanted = self.context.initiator.discovered_to_attach();
-            seen.retain(|name| wanted.contains_key(name));
-            wanted.retain(|name, _| !seen.contains(name));
-            let mut served = match wanted.is_empty() {
-                true => HashMap::new(),
-                false => self.devices_by_export(),
-            };
-            for (name, export) in wanted {
-                let device = match served.remove(&export.id()) {
-                    Some(device) => device,
-                    // A device of that name serves another export, and must go first.
-                    None if self.get(&name).is_some() => continue,
-                    None => {
-                        self.supervise(&name, None);
-                        name.clone()
-                    }
-                };
-                devices.send_if_modified(|all| all.insert(device));
-                seen.insert(name);
-            }
-            drop(changing);
             tokio::select! {
-                Ok(()) = changes.changed() => {}
-                Ok(()) = reloads.changed() => seen.clear(),
+                Ok(()) = changes.changed() => self.attach_found(&mut followed).await,
+                Ok(()) = reloads.changed() => {
+                    followed.exports.clear();
+                    self.attach_found(&mut followed).await;
+                }
+                _ = removals.tick(), if !followed.devices.is_empty() => {
+                    self.remove_abandoned(&mut followed).await;
+                }
                 else => return,
             }
+        }
+    }
+
+    async fn attach_found(&self, followed: &mut Followed) {
+        let _changing = self.context.changing.lock().await;
+        let mut wanted = self.context.initiator.discovered_to_attach();
+        followed.exports.retain(|name| wanted.contains_key(name));
+        wanted.retain(|name, _| !followed.exports.contains(name));
+        let mut served = match wanted.is_empty() {
+            true => HashMap::new(),
+            false => self.devices_by_export(),
+        };
+        for (name, export) in wanted {
+            let device = match served.remove(&export.id()) {
+                Some(device) => device,
+                // A device of that name serves another export, and must go first.
+                None if self.get(&name).is_some() => continue,
+                None => {
+                    self.supervise(&name, None);
+                    name.clone()
+                }
+            };
+            followed.devices.insert(device);
+            followed.exports.insert(name);
         }
     }
 
@@ -90,21 +95,26 @@ impl Service {
         may_go && self.context.initiator.has_vanished(name)
     }
 
-    async fn remove_abandoned(&self, devices: &watch::Sender<BTreeSet<String>>) {
-        let mut watched = devices.subscribe();
-        while watched.wait_for(|all| !all.is_empty()).await.is_ok() {
-            sleep(REMOVAL_INTERVAL).await;
-            devices.send_modify(|all| all.retain(|name| self.get(name).is_some()));
-            let names = devices.borrow().clone();
-            for name in names.into_iter().filter(|name| self.is_abandoned(name)) {
-                let _changing = self.context.changing.lock().await;
-                if self.is_abandoned(&name) {
-                    match self.detach_device(&name).await {
-                        Ok(()) => info!("the LUN of {name} has gone, and nothing used its device"),
-                        Err(usage) => debug!("the LUN of {name} has gone, but {usage}"),
-                    }
-                }
+    async fn remove_abandoned(&self, followed: &mut Followed) {
+        followed.devices.retain(|name| self.get(name).is_some());
+        let abandoned = followed.devices.iter().filter(|it| self.is_abandoned(it));
+        for name in Vec::from_iter(abandoned.cloned()) {
+            let changing = self.context.changing.lock().await;
+            if !self.is_abandoned(&name) {
+                continue;
             }
+            let export = (self.export_of(&name)).map(|it| it.view.borrow().config.name.clone());
+            match self.detach_device(&name).await {
+                Ok(()) => {
+                    info!("the LUN of {name} has gone, and nothing used its device");
+                    // Its name may pass to a new disk at once.
+                    followed.exports.remove(&export.unwrap_or(name));
+                }
+                Err(usage) => debug!("the LUN of {name} has gone, but {usage}"),
+            }
+            drop(changing);
+            // A look at a device that is open takes seconds, and new LUNs must not wait for all of those.
+            self.attach_found(followed).await;
         }
     }
 }

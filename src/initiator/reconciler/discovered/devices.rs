@@ -4,7 +4,20 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 
 use crate::config::LunAddress;
+use crate::initiator::reconciler::Reconciler;
 use crate::initiator::{Export, Service, lock};
+
+impl Reconciler {
+    /// Whether a new disk has the LUN number of an export that discovery attaches. Its device has kept it in
+    /// use, so it could not go when its own LUN did.
+    fn is_replaced(&self, name: &str) -> bool {
+        self.is_discovered(name)
+            && self.export(name).is_some_and(|export| {
+                let view = export.view.borrow();
+                view.swapped && view.config.attach
+            })
+    }
+}
 
 impl Service {
     /// The discovered exports that are to have a device, by name. An `[[export]]` decides for its own LUN,
@@ -27,16 +40,29 @@ impl Service {
             .collect()
     }
 
-    /// Whether discovery no longer finds the export's LUN, so that it stays only while it is in use.
+    /// Whether a discovered export's LUN has gone, so that it stays only while it is in use.
     pub fn has_vanished(&self, name: &str) -> bool {
         let reconciler = lock(&self.reconciler);
-        let export = reconciler.named.get(reconciler.own_name(name));
-        export.is_some_and(|export| export.has_vanished)
+        let name = reconciler.own_name(name);
+        let export = reconciler.named.get(name);
+        export.is_some_and(|export| export.has_vanished) || reconciler.is_replaced(name)
     }
 
     /// Removes each vanished export that is no longer in use, without waiting for discovery's next round.
     pub fn remove_vanished(&self) {
-        lock(&self.reconciler).reconcile();
+        let reconciler = &mut *lock(&self.reconciler);
+        let is_unwanted = |(name, export): &(&String, &Export)| {
+            reconciler.is_replaced(name) && !export.is_in_use()
+        };
+        let replaced = reconciler.exports().filter(is_unwanted);
+        for name in Vec::from_iter(replaced.map(|(name, _)| name.clone())) {
+            reconciler.named.remove(&name);
+            if let Some(running) = reconciler.running.remove(&name) {
+                lock(&reconciler.context.retiring).push(running.export.view);
+                reconciler.retiring.push(running.task);
+            }
+        }
+        reconciler.reconcile();
     }
 
     /// Whether any export's name starts with `prefix`, and `matches`.
