@@ -77,6 +77,7 @@ sanitized: plain
 
 # Without a guest the lab's tests are skipped, and say why.
 lab:
+	-@tests/lab/prepare-libvirt
 	-@tests/lab/prepare && tests/lab/prepare-multipath >/dev/null
 
 .PHONY: test-rust test-rust-sanitized

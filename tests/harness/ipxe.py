@@ -1,19 +1,10 @@
 """A machine under QEMU that boots from iSCSI with iPXE, into boot_sector.s."""
 
-import socket
-
-from . import INITIATOR, ROOT
+from . import INITIATOR
+from .boot_sector import BootedSector
 
 ROM = "/usr/lib/ipxe/qemu/pxe-e1000.rom"
 ADDRESS, HOST_ADDRESS = "10.0.7.15", "10.0.7.2"
-SECTOR = 512
-
-
-def boot_sector(host):
-    binary = host.shared / host.unique("sector")
-    host.run(f"""as --32 {ROOT}/tests/harness/boot_sector.s -o {binary}.o
-        ld -m elf_i386 -Ttext=0x7c00 --oformat=binary {binary}.o -o {binary}""")
-    return binary.read_bytes()
 
 
 class Ipxe:
@@ -43,29 +34,17 @@ class Ipxe:
             + "ifclose net0\nifopen net1\n"
             + f"sanboot iscsi:{served.address}::{served.port}:{lun:x}:{served.name}\n"
         )
-        serial = self.host.scratch / self.host.unique("serial")
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.settimeout(120)
-            listener.bind(str(serial))
-            listener.listen()
+        with BootedSector.expected(self.host) as self._sector:
             self.host.spawn(
                 f"""exec qemu-system-x86_64 -nodefaults -display none -m 64 -machine graphics=off \\
                     -boot strict=on,reboot-timeout=0 -no-reboot \\
-                    -serial file:{script}.log -serial unix:{serial} \\
+                    -serial file:{script}.log -serial unix:{self._sector.path} \\
                     -netdev user,id=boot,restrict=on,tftp={script.parent},bootfile={script.name} \\
                     -netdev tap,id=san,ifname={self.tap},script=no,downscript=no \\
                     -device e1000,netdev=boot,bootindex=0,romfile={ROM} \\
                     -device e1000,netdev=san,romfile=""",
                 name="qemu",
             )
-            port = self.host.cleanup.enter_context(listener.accept()[0])
-        port.settimeout(120)
-        self._port = self.host.cleanup.enter_context(port.makefile("rwb"))
-        assert self._port.read(1) == b">", "iPXE did not boot from the LUN"
 
     def copy_sector(self):
-        """Has the machine copy sector 1 to sector 2, and returns what it read."""
-        self._port.write(b"c")
-        self._port.flush()
-        assert self._port.read(1) == b"+", "iPXE has lost its disk"
-        return self._port.read(SECTOR)
+        return self._sector.copy()

@@ -119,7 +119,9 @@ def test_it_is_never_seen_without_its_owner_and_mode(host, site):
 
     def size(path, user, group):
         command = ["nbdinfo", "--size", f"nbd+unix:///?socket={path}"]
-        ran = subprocess.run(command, user=user, group=group, extra_groups=[], capture_output=True, check=False)
+        ran = subprocess.run(
+            command, user=user, group=group, extra_groups=[], capture_output=True, check=False
+        )
         return int(ran.stdout) if ran.returncode == 0 else ran.stderr.decode().split(": ")[-1].strip()
 
     own, refused = site.folder / "vm1.sock", "Permission denied"

@@ -9,8 +9,9 @@ import time
 
 import pytest
 from harness import SOAK, TARGET, MiB, ipxe, kernel, pattern, raw, scaled, scsi
+from harness.boot_sector import SECTOR, boot_sector
 from harness.daemon import MUTUAL, Daemon
-from harness.ipxe import SECTOR, Ipxe
+from harness.ipxe import Ipxe
 from harness.proxy import Pdu
 from harness.raw import Raw
 from harness.served import Served
@@ -44,7 +45,7 @@ def test_ipxe_boots_and_keeps_its_disk_while_it_waits(host, chap):
     machine = Ipxe(host)
     target = Served(host, address=ipxe.HOST_ADDRESS, chap=chap)
     disk = target.add(size=16 * MiB)  # The BIOS interface needs a whole cylinder.
-    disk.path.write_bytes(ipxe.boot_sector(host))
+    disk.path.write_bytes(boot_sector(host))
     daemon = Daemon(host, str(target))
     machine.boot(target, chap=chap)
     seeds = itertools.count()
