@@ -230,7 +230,7 @@ impl Service {
 
     /// The name under which the export is attached, or else `name`. An export can have several names,
     /// but only one device.
-    fn device_name(&self, name: &str) -> String {
+    pub fn device_name(&self, name: &str) -> String {
         let export = self.context.initiator.export(name);
         // Only an export that is named IQN/LUN has other names.
         let export = export.filter(|_| self.get(name).is_none() && name.contains('/'));

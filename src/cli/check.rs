@@ -8,11 +8,11 @@ use std::process::ExitCode;
 use super::tool::warn;
 use crate::config::{Config, ConfigError, format_hex_id};
 use crate::initiator::IbPort;
-use crate::state::HostIdentity;
+use crate::state::{ConfigReader, HostIdentity, load_config};
 use crate::text::{count, escape, escape_path};
 
 /// Passes a config on, or prints every error.
-pub fn report(loaded: Result<Config, ConfigError>) -> Option<Config> {
+pub fn report<T>(loaded: Result<T, ConfigError>) -> Option<T> {
     let print = |failure: &ConfigError| {
         for error in &failure.errors {
             let _ = writeln!(io::stderr(), "error: {error}");
@@ -23,7 +23,7 @@ pub fn report(loaded: Result<Config, ConfigError>) -> Option<Config> {
 
 /// Prints a summary, or every error. Creates nothing and contacts nobody.
 pub fn run(config: &Path) -> ExitCode {
-    let Some(loaded) = report(Config::load(config)) else {
+    let Some((loaded, _)) = report(load_config(config, ConfigReader::Check)) else {
         return ExitCode::FAILURE;
     };
     loaded.warnings.iter().for_each(warn);

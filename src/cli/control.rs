@@ -1,14 +1,20 @@
-//! Finding the daemon, and the commands that ask it for a change: reload, attach and detach.
+//! Finding the daemon, asking it for a change, and reporting the outcome.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Args;
+use futures_util::future::OptionFuture;
+use serde::Serialize;
 
+use super::status::NOT_HEALTHY;
 use super::tool::{Outcome, warn};
+use super::wait;
 use crate::attach::claim;
-use crate::config::{self, Config};
+use crate::config::{self, Config, parse_duration};
+use crate::control::status::Status;
 use crate::control::{Change, Done, Request, client};
 
 #[derive(Args)]
@@ -31,13 +37,96 @@ impl SocketFlags {
     }
 
     pub async fn change(self, change: Change) -> Outcome {
-        let answer = client::ask(&self.path()?, &Request::Change(change)).await;
+        let flags = ChangeFlags {
+            json: false,
+            socket: self,
+        };
+        flags.change(change, WaitFlag::default()).await
+    }
+}
+
+#[derive(Args, Default)]
+pub struct WaitFlag {
+    /// Wait this long, such as 30s, until what has changed is usable; exit with 3 if it is not
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    wait: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct ChangeFlags {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub socket: SocketFlags,
+}
+
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Report<'a> {
+    message: &'a str,
+    changed: Option<bool>,
+    warnings: &'a [String],
+    /// Why it is not usable. `None` without `--wait`.
+    obstacles: Option<&'a [String]>,
+}
+
+/// Returns why the change cannot be used, if it still cannot after `time`.
+async fn await_usable(socket: &Path, done: &Done, time: Duration) -> Vec<String> {
+    let Some(parts) = &done.parts else {
+        return vec!["the daemon is of a release that cannot tell; restart it".into()];
+    };
+    if parts.is_empty() {
+        return Vec::new();
+    }
+    let is_usable = |status: &Status| status.obstacles(parts).is_empty();
+    match wait::poll(socket, &wait::query_for(parts), time, is_usable).await {
+        Ok(status) => status.obstacles(parts),
+        Err(cause) => vec![cause],
+    }
+}
+
+impl ChangeFlags {
+    pub async fn change(self, change: Change, WaitFlag { wait }: WaitFlag) -> Outcome {
+        let socket = self.socket.path()?;
+        let answer = client::ask(&socket, &Request::Change(change)).await;
         let done: Done = answer.map_err(claim::name_opener)?;
+        let obstacles =
+            OptionFuture::from(wait.map(|time| await_usable(&socket, &done, time))).await;
         done.warnings.iter().for_each(warn);
-        if !done.message.is_empty() {
+        if self.json {
+            let report = Report {
+                message: &done.message,
+                changed: done.changed,
+                warnings: &done.warnings,
+                obstacles: obstacles.as_deref(),
+            };
+            writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
+        } else if !done.message.is_empty() {
             writeln!(io::stdout(), "{}", done.message)?;
         }
-        Ok(ExitCode::SUCCESS)
+        let Some(obstacles) = obstacles.filter(|obstacles| !obstacles.is_empty()) else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        let outlook = "the change is made, but is not usable yet; iserd keeps trying".to_owned();
+        for line in obstacles.iter().chain([&outlook]) {
+            let _ = writeln!(io::stderr(), "error: {line}");
+        }
+        Ok(NOT_HEALTHY.into())
+    }
+}
+
+#[derive(Args)]
+pub struct ReloadArguments {
+    #[command(flatten)]
+    wait: WaitFlag,
+    #[command(flatten)]
+    flags: ChangeFlags,
+}
+
+impl ReloadArguments {
+    pub async fn run(self) -> Outcome {
+        self.flags.change(Change::Reload, self.wait).await
     }
 }
 

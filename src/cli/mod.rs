@@ -6,6 +6,7 @@ mod demo;
 mod discover;
 mod doctor;
 mod manuals;
+mod objects;
 mod path;
 mod perf;
 mod run;
@@ -15,6 +16,7 @@ mod table;
 pub mod tool;
 mod top;
 mod usage;
+mod wait;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -60,7 +62,16 @@ enum Command {
     /// Watch IOPS, bandwidth, latency and queue depth
     Top(top::Arguments),
     /// Have the daemon read its config again, and apply the difference
-    Reload(control::SocketFlags),
+    Reload(control::ReloadArguments),
+    /// Add or remove an export in the running daemon
+    #[command(subcommand)]
+    Export(objects::export::Command),
+    /// Add, resize or remove a LUN of one of the daemon's targets
+    #[command(subcommand)]
+    Lun(objects::lun::Command),
+    /// Add or remove a target in the running daemon, and say who may log in to it
+    #[command(subcommand)]
+    Target(objects::target::Command),
     /// Set an export up as a block device, and print its link under /dev/iserd
     Attach(control::ExportArguments),
     /// Remove an export's block device, unless it is in use
@@ -99,7 +110,10 @@ pub fn main() -> ExitCode {
         Command::Doctor(arguments) => tool::run(doctor::run(arguments)),
         Command::Status(arguments) => tool::run(status::run(arguments)),
         Command::Top(arguments) => tool::run(top::run(arguments)),
-        Command::Reload(socket) => tool::run(socket.change(Change::Reload)),
+        Command::Reload(arguments) => tool::run(arguments.run()),
+        Command::Export(command) => tool::run(objects::export::run(command)),
+        Command::Lun(command) => tool::run(objects::lun::run(command)),
+        Command::Target(command) => tool::run(objects::target::run(command)),
         Command::Attach(named) => tool::run(named.change(Change::Attach)),
         Command::Detach(named) => tool::run(named.change(Change::Detach)),
         Command::Session(command) => tool::run(session::run(command)),

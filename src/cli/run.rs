@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use tracing::{error, warn};
 
 use super::tool::block_on;
-use crate::config::Config;
 use crate::daemon::{logging, process, service};
+use crate::state::{ConfigReader, load_config};
 
 pub fn run(path: &Path) -> ExitCode {
-    let Some(config) = super::check::report(Config::load_for_start(path)) else {
+    let Some((config, added)) = super::check::report(load_config(path, ConfigReader::Start)) else {
         return ExitCode::FAILURE;
     };
     process::raise_limits();
@@ -19,7 +19,8 @@ pub fn run(path: &Path) -> ExitCode {
     for warning in &config.warnings {
         warn!("{warning}");
     }
-    let outcome = block_on(service::run(path, config)).unwrap_or_else(|error| Err(error.into()));
+    let outcome =
+        block_on(service::run(path, config, added)).unwrap_or_else(|error| Err(error.into()));
     match outcome.inspect_err(|cause| error!("{cause}")) {
         Ok(true) => ExitCode::SUCCESS,
         _ => ExitCode::FAILURE,

@@ -1,12 +1,15 @@
 //! `iserd status`: what the daemon serves, and what is wrong with it.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use clap::Args;
 
 use super::control::SocketFlags;
 use super::table::TextTable;
 use super::tool::Outcome;
+use super::wait;
+use crate::config::parse_duration;
 use crate::control::health::{Cause, Health, Problem, Time, summary, with_source};
 use crate::control::status::{
     Address, Discovery, Export, Path, SecretInUse, State, Status, Target,
@@ -15,10 +18,15 @@ use crate::control::{Request, client};
 use crate::text::format_size;
 
 /// 1 means that the daemon could not be asked, and 2 a mistake on the command line.
-const NOT_HEALTHY: u8 = 3;
+pub const NOT_HEALTHY: u8 = 3;
 
 #[derive(Args)]
 pub struct Arguments {
+    /// Only this export, target or TARGET/LUN. The exit status then covers nothing else
+    name: Option<String>,
+    /// Wait this long, such as 30s, until it is healthy
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    wait: Option<Duration>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -206,7 +214,12 @@ fn write_tables(out: &mut impl Write, status: &Status) -> io::Result<()> {
 }
 
 pub async fn run(arguments: Arguments) -> Outcome {
-    let status: Status = client::ask(&arguments.socket.path()?, &Request::Status).await?;
+    let socket = arguments.socket.path()?;
+    let request = (arguments.name).map_or(Request::Status, |name| Request::StatusOf { name });
+    let status = match arguments.wait {
+        Some(time) => wait::poll(&socket, &request, time, |status| status.healthy).await?,
+        None => client::ask(&socket, &request).await?,
+    };
     let mut out = io::BufWriter::new(io::stdout().lock());
     if arguments.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&status)?)?;

@@ -123,7 +123,7 @@ fn inline_secret(field: &Field<String>) -> Option<Secret> {
 
 fn file_secret(field: &Field<String>) -> Option<Secret> {
     let (path, has_folder) = (field.path()?, field.text()?.contains('/'));
-    let optional = field.validation.optional_secrets.as_ref();
+    let optional = field.validation.optional_secrets;
     let found = match optional {
         Some(files) => files.borrow_mut().fetch(&path, has_folder),
         None => secret_file::fetch(&path, has_folder),

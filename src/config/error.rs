@@ -78,14 +78,14 @@ impl Diagnostic {
     }
 }
 
-/// The first [`MAX_DIAGNOSTICS`] in the order of their lines, and a note if there were more.
+/// The first [`MAX_DIAGNOSTICS`] in the order of their files and lines, and a note if there were more.
 pub fn in_line_order(all: impl IntoIterator<Item = Diagnostic>) -> Vec<Diagnostic> {
     let mut list = Vec::from_iter(all.into_iter().take(MAX_DIAGNOSTICS + 1));
     if let Some(extra) = list.get_mut(MAX_DIAGNOSTICS) {
         let problem = format!("more than these {MAX_DIAGNOSTICS} were found");
         *extra = Invalid::new(problem, "correct them to see the rest").at(&extra.file, None);
     }
-    list.sort_by_key(|diagnostic| diagnostic.line.unwrap_or(usize::MAX));
+    list.sort_by_cached_key(|each| (each.file.clone(), each.line.unwrap_or(usize::MAX)));
     list
 }
 

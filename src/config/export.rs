@@ -203,8 +203,12 @@ struct KnownPaths {
 }
 
 pub(super) fn exports(root: &Field<spec::Config>, sockets: &mut KnownSockets) -> Vec<Export> {
-    let (mut names, mut known) = (Unique::default(), KnownPaths::default());
-    let mut exports = key!(root.export).sections("export", |export, shared| {
+    let mut names = Unique::in_all_sources("export");
+    let mut known = KnownPaths {
+        addresses: Unique::in_all_sources("path"),
+        ..KnownPaths::default()
+    };
+    key!(root.export).sections("export", |export, shared| {
         let field = key!(export.name).required("\"data\"");
         let name = field.text().and_then(|name| field.check(check_name(name)));
         if let Some(name) = &name {
@@ -225,10 +229,25 @@ pub(super) fn exports(root: &Field<spec::Config>, sockets: &mut KnownSockets) ->
             socket,
             options,
         })
-    });
-    note_certain_spellings(&mut exports);
-    source::assign_port_ids(&mut exports);
-    exports
+    })
+}
+
+/// Sets what a path has because of the other paths to its target.
+pub(super) fn relate(exports: &mut [Export]) {
+    note_certain_spellings(exports);
+    source::assign_port_ids(exports);
+}
+
+/// False only if [`relate`] does the same to each export without the other.
+pub(super) fn are_related(one: &Export, other: &Export) -> bool {
+    let source = |path: &LunAddress| path.portal.source.map(|source| source.ip);
+    let are_related = |a: &LunAddress, b: &LunAddress| match (a.target.as_str(), b.target.as_str())
+    {
+        (x, y) if x == y => a.portal.transport.is_srp() && source(a) != source(b),
+        (x, y) if x.is_ascii() && y.is_ascii() => x.eq_ignore_ascii_case(y),
+        _ => a.target.lower_case() == b.target.lower_case(),
+    };
+    (one.paths.iter()).any(|a| other.paths.iter().any(|b| are_related(a, b)))
 }
 
 /// A config that spells a target's name in two ways at one portal means two targets.
@@ -244,7 +263,7 @@ fn note_certain_spellings(exports: &mut [Export]) {
 }
 
 pub(super) fn discovers(root: &Field<spec::Config>) -> Vec<Discover> {
-    let mut portals = Unique::default();
+    let mut portals = Unique::in_all_sources("discover");
     key!(root.discover).sections("discover", |discover, shared| {
         let field = key!(discover.portal).required("\"iser://HOST\"");
         let portal = field.parse(Portal::from_str);

@@ -282,10 +282,7 @@ impl<'a> Field<'a, String> {
 
     /// Makes `text`, a part of this value, an absolute path.
     pub fn resolve(&self, text: &str) -> Option<PathBuf> {
-        let file = self.validation.file;
-        let file = std::path::absolute(file).unwrap_or_else(|_| file.to_owned());
-        let folder = file.parent().unwrap_or(Path::new("/"));
-        let path: PathBuf = folder.join(text).components().collect();
+        let path: PathBuf = self.validation.folder.join(text).components().collect();
         // An address without its scheme would be taken for a relative path, and logged.
         let is_address =
             !text.starts_with('/') && has_secret(text) && !path.parent().is_some_and(Path::is_dir);

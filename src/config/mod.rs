@@ -4,22 +4,30 @@
 //! 2. `daemon`, `export`, `target` and `credentials` validate a spec, with the checks of `field`.
 //!    They know no TOML, and report each problem under its [`KeyPath`].
 //! 3. `document` finds the line of a key path.
+//! 4. `load` joins that file with those that it includes, and with the objects that commands have added.
+//!    `claims` finds clashes between them, and `edit` changes one object.
 //!
 //! The results hold no line numbers, so a reload can compare them to see what changed. The only
-//! files read are the config and its secret files, and nothing is created.
+//! files read are the config, its includes and its secret files, and nothing is created.
 
+mod added;
 mod address;
 mod advertise;
+mod claims;
 mod credentials;
 mod daemon;
 mod document;
+mod edit;
 mod error;
 mod export;
 mod field;
+mod include;
 mod infiniband;
+mod load;
 mod lun_map;
 mod names;
 mod network;
+mod object;
 mod pasted;
 mod ports;
 mod remedy;
@@ -39,6 +47,7 @@ mod wwid;
 
 use std::path::{Path, PathBuf};
 
+pub use self::added::Added;
 pub use self::address::{
     Endpoint, LunAddress, MAX_LUN, NbdListen, Portal, Transport, refuse_url_with_secret,
 };
@@ -48,19 +57,20 @@ pub use self::daemon::{
     default_state_dir,
 };
 use self::document::{Document, read_text};
+pub use self::edit::{Draft, Edit, Outcome};
 pub use self::error::{ConfigError, Diagnostic, Invalid, KeyPath, Step};
 pub use self::export::{
     Balance, Discover, Durability, Export, ExportOptions, Frontend, Hold, Keys, MAX_PATHS,
     SessionOptions,
 };
-use self::field::{Field, key};
+use self::field::Field;
 pub use self::infiniband::{IbAddress, port_guid};
+pub use self::load::Loader;
 pub use self::lun_map::LunMap;
 pub use self::names::{TargetName, format_hex_id, parse_hex_id, parse_iscsi_name};
 pub use self::network::Network;
-use self::ports::Ports;
-pub use self::secret_file::{MAX_SECRET_LENGTH, read_secret_file};
-use self::socket::KnownSockets;
+pub use self::object::{Object, ObjectName, Settings, is_secret_key};
+pub use self::secret_file::{MAX_SECRET_LENGTH, read_secret, read_secret_file};
 pub use self::socket::{Account, Socket};
 pub use self::source::Source;
 pub use self::target::{Allow, InitiatorId, Lun, Target, parse_initiator_id};
@@ -94,57 +104,14 @@ pub struct Config {
 }
 
 impl Config {
+    /// Without the objects that commands have added.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        Self::parse(&read_text(path)?, path)
-    }
-
-    /// For the daemon's start, where one secret file must not take every disk down. If one cannot be
-    /// used, that is a warning, and its secret is [`Secret::missing`].
-    pub fn load_for_start(path: &Path) -> Result<Self, ConfigError> {
-        Self::from_toml(&read_text(path)?, path, true)
+        Ok(Loader::default().load(path)?.0)
     }
 
     /// Parses `text`. `path` is named in errors, and relative paths start at its folder.
     pub fn parse(text: &str, path: &Path) -> Result<Self, ConfigError> {
-        Self::from_toml(text, path, false)
-    }
-
-    /// Validates a spec from any source, such as a command or JSON. Its diagnostics have a key path
-    /// and no line.
-    pub fn from_spec(spec: &spec::Table<spec::Config>, path: &Path) -> Result<Self, ConfigError> {
-        Self::validate(spec, &Validation::new(path, &|_| None))
-    }
-
-    fn from_toml(text: &str, path: &Path, secrets_are_optional: bool) -> Result<Self, ConfigError> {
-        let (document, syntax) = Document::parse(text, path);
-        // What a parser guesses after a syntax error would yield errors that are not there.
-        if !syntax.errors.is_empty() {
-            return Err(syntax);
-        }
-        let line_of = |key: &KeyPath| document.line_of(key);
-        let mut validation = Validation::new(path, &line_of);
-        validation.optional_secrets = secrets_are_optional.then(Default::default);
-        Self::validate(&document.to_spec(path)?, &validation)
-    }
-
-    fn validate(spec: &spec::Table<spec::Config>, run: &Validation) -> Result<Self, ConfigError> {
-        let root = Field::root(run, spec).section();
-        let mut ports = Ports::default();
-        let (state_dir, control) = daemon::paths(&root);
-        let nbd = daemon::nbd(key!(root.nbd).section(), &control, &mut ports);
-        Ok(Self {
-            engine: daemon::engine(key!(root.engine).section()),
-            log: daemon::log(key!(root.log).section()),
-            initiator: daemon::initiator(key!(root.initiator).section()),
-            exports: export::exports(&root, &mut KnownSockets::new(&control, &nbd)),
-            nbd,
-            discovers: export::discovers(&root),
-            targets: target::targets(&root, &mut ports),
-            metrics: daemon::metrics(key!(root.metrics).section(), &mut ports),
-            state_dir,
-            control,
-            warnings: run.finish()?,
-        })
+        Ok(Loader::default().parse(text, path)?.0)
     }
 
     /// Whether the daemon is an initiator, and so an NBD server.
@@ -167,6 +134,9 @@ impl Config {
         let validation = Validation::new(path, &line_of);
         let spec = document.to_spec(path)?;
         let (_, control) = daemon::paths(&Field::root(&validation, &*spec.own));
-        validation.finish().map(|_| control)
+        match validation.findings.take().errors {
+            errors if errors.is_empty() => Ok(control),
+            errors => Err(ConfigError::new(errors)),
+        }
     }
 }

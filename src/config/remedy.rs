@@ -46,7 +46,7 @@ pub fn for_unknown_key(name: &str, known: &[&str]) -> String {
     let synonym = SYNONYMS.into_iter().find(is_meant).map(|(_, key)| key);
     let near = synonym.or_else(|| near_miss(name, known.iter().copied()));
     match (name, near) {
-        ("state_dir" | "control", _) => "move it above the first [section]".into(),
+        ("include" | "state_dir" | "control", _) => "move it above the first [section]".into(),
         ("lun", None) => "write [[target.lun]] below its [[target]]".into(),
         (_, Some(near)) => format!("did you mean `{near}`?"),
         (_, None) => format!("the keys here are {}", known.join(", ")),

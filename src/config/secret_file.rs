@@ -75,8 +75,6 @@ pub(super) fn is_public(file: &Path) -> bool {
     file.metadata().is_ok_and(|it| it.mode() & 0o004 != 0)
 }
 
-/// Reads a secret: every byte of the file, except for the byte order mark and the one final line
-/// ending that editors and `echo` add. A secret need not be text, so it is never decoded.
 pub fn read_secret_file(path: &Path) -> io::Result<Secret> {
     // Opening a pipe that nobody writes to would block a reload for ever.
     let file = File::options()
@@ -86,6 +84,12 @@ pub fn read_secret_file(path: &Path) -> io::Result<Secret> {
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
+    read_secret(file)
+}
+
+/// Reads a secret: every byte, except for the byte order mark and the one final line ending that editors
+/// and `echo` add. A secret need not be text, so it is never decoded.
+pub fn read_secret(file: impl Read) -> io::Result<Secret> {
     // Allocated once, so that growth leaves no copy behind.
     let limit = 2 * MAX_SECRET_LENGTH;
     let mut bytes = Zeroizing::new(Vec::with_capacity(limit + 1));

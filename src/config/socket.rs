@@ -54,7 +54,7 @@ impl KnownSockets {
                 daemons.push((path.clone(), "the NBD socket of all exports"));
             }
         }
-        let exports = Unique::default();
+        let exports = Unique::in_all_sources("socket");
         Self { daemons, exports }
     }
 }

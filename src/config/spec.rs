@@ -10,6 +10,7 @@ pub use super::value::{Given, Integer, Key, List, ListOrMap, Quantity, Table, Te
 
 #[derive(Deserialize)]
 pub struct Config {
+    pub include: Key<List<String>>,
     pub state_dir: Key<String>,
     pub control: Key<String>,
     pub engine: Key<Table<Engine>>,

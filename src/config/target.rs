@@ -1,5 +1,6 @@
 //! `[[target]]`: local storage served to initiators.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -150,7 +151,6 @@ impl Lun {
 }
 
 /// What no two targets may have in common.
-#[derive(Default)]
 struct Taken {
     names: Unique<String>,
     guids: Unique<[u8; 8]>,
@@ -159,12 +159,87 @@ struct Taken {
     wwids: Unique<Naa>,
 }
 
-pub(super) fn targets(root: &Field<spec::Config>, ports: &mut Ports) -> Vec<Target> {
-    let mut taken = Taken::default();
-    key!(root.target).sections("target", |table, _| target(table, ports, &mut taken))
+impl Default for Taken {
+    fn default() -> Self {
+        Self {
+            names: Unique::in_all_sources("target"),
+            guids: Unique::in_all_sources("guid"),
+            stores: Unique::in_all_sources("store"),
+            serials: Unique::in_all_sources("serial"),
+            wwids: Unique::in_all_sources("wwid"),
+        }
+    }
 }
 
-fn target(target: Field<spec::Target>, ports: &mut Ports, taken: &mut Taken) -> Option<Target> {
+/// What commands have added to a target.
+#[derive(Default)]
+pub(super) struct AddedParts {
+    pub luns: Vec<Lun>,
+    /// The entries are validated later, since they need the target.
+    pub has_allow: bool,
+    /// The target itself is an object, which begins empty.
+    pub is_added: bool,
+}
+
+/// Each target takes its parts out of `added`.
+pub(super) fn targets(
+    root: &Field<spec::Config>,
+    ports: &mut Ports,
+    added: &mut BTreeMap<String, AddedParts>,
+) -> Vec<Target> {
+    let mut taken = Taken::default();
+    key!(root.target).sections("target", |table, _| target(table, ports, &mut taken, added))
+}
+
+fn luns(table: &Field<spec::Target>, target: &str, taken: &mut Taken) -> Vec<Lun> {
+    let mut ids = Unique::in_all_sources(format!("lun of {target}"));
+    key!(table.lun).sections("target.lun", |table, _| lun(table, &mut ids, taken))
+}
+
+/// `table` has one LUN, and nothing else.
+pub(super) fn added_lun(table: &Field<spec::Target>, target: &str) -> Option<Lun> {
+    luns(table, target, &mut Taken::default()).pop()
+}
+
+/// `table` has one entry of `allow`, and nothing else.
+pub(super) fn add_allow(table: &Field<spec::Target>, target: &mut Target) {
+    for entry in allow(
+        key!(table.allow),
+        &target.name,
+        &target.luns,
+        target.chap.as_ref(),
+    ) {
+        let srp = target
+            .listen
+            .iter()
+            .find(|portal| portal.transport.is_srp());
+        if let Some(portal) = srp.filter(|_| entry.chap.is_some() && !target.srp_without_chap) {
+            refuse_srp_beside_chap(table, portal);
+        }
+        match target
+            .allow
+            .iter_mut()
+            .find(|old| old.initiator == entry.initiator)
+        {
+            Some(old) => *old = entry,
+            None => target.allow.push(entry),
+        }
+    }
+}
+
+fn refuse_srp_beside_chap(place: &Place, portal: &Portal) {
+    place.error(
+        format!("this target uses CHAP, but SRP has no authentication, so {portal} would be a way round it"),
+        "remove the SRP listener, or accept that with srp_without_chap = true",
+    );
+}
+
+fn target(
+    target: Field<spec::Target>,
+    ports: &mut Ports,
+    taken: &mut Taken,
+    added: &mut BTreeMap<String, AddedParts>,
+) -> Option<Target> {
     let field = key!(target.name).required("\"iqn.2026-01.com.example:store\"");
     let spelling = field.parse(parse_own_target_name).filter(|name| {
         let what = format!("the target name {}", quote(name));
@@ -182,22 +257,37 @@ fn target(target: Field<spec::Target>, ports: &mut Ports, taken: &mut Taken) -> 
     let srp_without_chap = key!(target.srp_without_chap).or(false);
     let queues = key!(target.queues).within(1..=MAX_QUEUES).unwrap_or(1);
 
-    let mut ids = Unique::default();
-    let luns = key!(target.lun).sections("target.lun", |table, _| lun(table, &mut ids, taken));
-    if luns.is_empty() {
-        target.warn("this target has no LUN", "add a [[target.lun]] below it");
+    // A target without a usable name shares nothing with another.
+    let scope = name
+        .clone()
+        .unwrap_or_else(|| format!("{:?} {}", target.validation.file, target.key));
+    let (mut luns, added) = (
+        luns(&target, &scope, taken),
+        added.remove(&scope).unwrap_or_default(),
+    );
+    luns.extend(added.luns);
+    if luns.is_empty() && !added.is_added {
+        target.warn(
+            "this target has no LUN",
+            "add a [[target.lun]] below it, or use `iserd lun add`",
+        );
     }
-    let allow = allow(key!(target.allow), &luns, chap.as_ref());
+    let list = key!(target.allow).required("[\"INITIATOR NAME\"], or [\"*\"] to admit anyone");
+    if list.count() == Some(0) && !added.has_allow {
+        let problem = "`allow` is empty, so nobody can log in";
+        list.warn(
+            problem,
+            "list initiator names or \"*\", or use `iserd target allow`",
+        );
+    }
+    let allow = allow(list, &scope, &luns, chap.as_ref());
 
     let has_chap = chap.is_some()
         || discovery_chap.is_some()
         || allow.iter().any(|allow| allow.chap.is_some());
     let srp = (listen.iter().zip(items)).find(|(portal, _)| portal.transport.is_srp());
     if let Some((portal, item)) = srp.filter(|_| has_chap && !srp_without_chap) {
-        item.error(
-            format!("this target uses CHAP, but SRP has no authentication, so {portal} would be a way round it"),
-            "remove the SRP listener, or accept that with srp_without_chap = true",
-        );
+        refuse_srp_beside_chap(&item, portal);
     }
     Some(Target {
         name: name?,
@@ -257,16 +347,12 @@ fn derive_srp_guid(name: &str) -> [u8; 8] {
 
 fn allow(
     list: Field<List<TextOr<spec::Allow>>>,
+    target: &str,
     luns: &[Lun],
     chap: Option<&TargetChap>,
 ) -> Vec<Allow> {
-    let list = list.required("[\"INITIATOR NAME\"], or [\"*\"] to admit anyone");
-    if list.count() == Some(0) {
-        let problem = "`allow` is empty, so nobody can log in";
-        list.warn(problem, "list initiator names, or \"*\"");
-    }
     let ids = luns.iter().map(|lun| lun.id).collect();
-    let mut seen = Unique::default();
+    let mut seen = Unique::in_all_sources(format!("allow of {target}"));
     list.each(|item| {
         let (name, entry) = item.split();
         let name = name.unwrap_or_else(|| key!(entry.name).required("\"INITIATOR NAME\""));

@@ -1,41 +1,48 @@
-//! One run of validation: it collects every error and warning, each under the path of its key.
+//! The validation of one source: it collects every error and warning, each under the path of its key.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::hash::Hash;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::error::{MAX_DIAGNOSTICS, in_line_order};
+use super::claims::Claim;
+use super::error::MAX_DIAGNOSTICS;
 use super::secret_file::SecretFiles;
-use super::{ConfigError, Diagnostic, Invalid, KeyPath, Step};
+use super::{Diagnostic, Invalid, KeyPath, Step};
+
+#[derive(Default)]
+pub struct Findings {
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
+    pub claims: Vec<Claim>,
+}
 
 pub struct Validation<'a> {
-    /// Messages name it, and relative paths start at its folder.
+    /// Messages name it.
     pub file: &'a Path,
+    /// Relative paths start here.
+    pub folder: PathBuf,
     /// Set if a secret file that cannot be used is only a warning.
-    pub optional_secrets: Option<RefCell<SecretFiles>>,
+    pub optional_secrets: Option<&'a RefCell<SecretFiles>>,
     line_of: &'a dyn Fn(&KeyPath) -> Option<usize>,
-    errors: RefCell<Vec<Diagnostic>>,
-    warnings: RefCell<Vec<Diagnostic>>,
+    pub findings: RefCell<Findings>,
+}
+
+/// As an absolute path.
+pub fn folder_of(file: &Path) -> PathBuf {
+    let file = std::path::absolute(file).unwrap_or_else(|_| file.to_owned());
+    file.parent().unwrap_or(Path::new("/")).to_owned()
 }
 
 impl<'a> Validation<'a> {
     pub fn new(file: &'a Path, line_of: &'a dyn Fn(&KeyPath) -> Option<usize>) -> Self {
         Self {
             file,
+            folder: folder_of(file),
             optional_secrets: None,
             line_of,
-            errors: RefCell::default(),
-            warnings: RefCell::default(),
-        }
-    }
-
-    /// The warnings, if there was no error.
-    pub fn finish(&self) -> Result<Vec<Diagnostic>, ConfigError> {
-        match self.errors.take() {
-            errors if errors.is_empty() => Ok(in_line_order(self.warnings.take())),
-            errors => Err(ConfigError::new(errors)),
+            findings: RefCell::default(),
         }
     }
 }
@@ -73,12 +80,12 @@ impl Place<'_> {
     }
 
     pub fn error(&self, problem: impl Into<String>, remedy: impl Into<String>) {
-        self.record(&self.validation.errors, Invalid::new(problem, remedy));
+        self.record(|found| &mut found.errors, Invalid::new(problem, remedy));
     }
 
     /// Also returns the warning as it will be shown.
     pub fn warn(&self, problem: impl Into<String>, remedy: impl Into<String>) -> Diagnostic {
-        self.record(&self.validation.warnings, Invalid::new(problem, remedy))
+        self.record(|found| &mut found.warnings, Invalid::new(problem, remedy))
     }
 
     /// Passes a parser's result on, and reports its error against this key.
@@ -89,34 +96,77 @@ impl Place<'_> {
         result.map_err(report).ok()
     }
 
-    fn record(&self, list: &RefCell<Vec<Diagnostic>>, invalid: Invalid) -> Diagnostic {
+    /// No other source may have `key`, unless both give it the same `value`.
+    pub fn claim(&self, key: String, value: Option<String>, conflict: Invalid) {
+        let conflict = self.locate(conflict);
+        let claim = Claim {
+            key,
+            value,
+            conflict,
+        };
+        self.validation.findings.borrow_mut().claims.push(claim);
+    }
+
+    fn locate(&self, invalid: Invalid) -> Diagnostic {
         let mut diagnostic = invalid.at(self.validation.file, (self.validation.line_of)(&self.key));
         diagnostic.key = self.key.clone();
-        if list.borrow().len() <= MAX_DIAGNOSTICS {
-            list.borrow_mut().push(diagnostic.clone());
+        diagnostic
+    }
+
+    fn record(
+        &self,
+        list: fn(&mut Findings) -> &mut Vec<Diagnostic>,
+        invalid: Invalid,
+    ) -> Diagnostic {
+        let (diagnostic, findings) = (
+            self.locate(invalid),
+            &mut self.validation.findings.borrow_mut(),
+        );
+        let list = list(findings);
+        if list.len() <= MAX_DIAGNOSTICS {
+            list.push(diagnostic.clone());
         }
         diagnostic
     }
 }
 
 /// Values that may appear only once, and the key that had each first.
-pub struct Unique<K>(HashMap<K, KeyPath>);
+pub struct Unique<K> {
+    first: HashMap<K, KeyPath>,
+    /// Names the set of values, if it spans all sources.
+    scope: Option<String>,
+}
 
+/// For values of one list or section.
 impl<K> Default for Unique<K> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self {
+            first: HashMap::new(),
+            scope: None,
+        }
     }
 }
 
-impl<K: Clone + Eq + Hash> Unique<K> {
-    /// Records `value`, or reports that `what` was there already. Returns whether it was new.
+impl<K: Clone + Debug + Eq + Hash> Unique<K> {
+    pub fn in_all_sources(scope: impl Into<String>) -> Self {
+        Self {
+            scope: Some(scope.into()),
+            ..Self::default()
+        }
+    }
+
+    /// Records `value`, or reports that `what` was there already. Returns whether it was new in this source.
     pub fn claim(&mut self, value: &K, place: &Place, what: impl Display, remedy: &str) -> bool {
-        if let Some(first) = self.0.get(value) {
+        if let Some(first) = self.first.get(value) {
             let first = place.refer_to(first);
             place.error(format!("{what} is already used in {first}"), remedy);
             return false;
         }
-        self.0.insert(value.clone(), place.key.clone());
+        self.first.insert(value.clone(), place.key.clone());
+        if let Some(scope) = &self.scope {
+            let conflict = Invalid::new(format!("{what} is already used"), remedy);
+            place.claim(format!("{scope} {value:?}"), None, conflict);
+        }
         true
     }
 }

@@ -212,10 +212,17 @@ impl Status {
 
     /// Each part that is not up, or has or had a problem.
     pub fn troubled_parts(&self) -> Vec<(Part, State, &[Problem])> {
+        self.parts(|state, problems| state.is_fault() || !problems.is_empty())
+    }
+
+    /// Names are copied only for the parts that are wanted, since most of thousands have nothing to tell.
+    pub(super) fn parts(
+        &self,
+        is_wanted: fn(State, &[Problem]) -> bool,
+    ) -> Vec<(Part, State, &[Problem])> {
         let mut parts = Vec::new();
-        // Names are copied only for these parts, since most of thousands have nothing to tell.
         let mut add = |state: State, problems, part: &dyn Fn() -> Part| {
-            if state.is_fault() || !<[Problem]>::is_empty(problems) {
+            if is_wanted(state, problems) {
                 parts.push((part(), state, problems));
             }
         };

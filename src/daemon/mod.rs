@@ -1,23 +1,24 @@
 //! The daemon: both roles and the NBD server, started from one config and stopped together.
 
+mod changed_parts;
 mod log_limit;
 pub mod logging;
+mod objects;
 mod observer;
 pub mod process;
 mod reload;
+mod resize;
 pub mod service;
-mod targets;
 
 use std::io;
-use std::sync::Arc;
+use std::path::PathBuf;
 
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
-use tracing::info;
+use tracing::{error, info};
 
 use self::observer::Observer;
-use self::targets::SharedTargets;
-use crate::config::{Config, Endpoint, format_hex_id};
+use crate::config::{self, Added, Config, Endpoint, format_hex_id};
 use crate::engine::Engine;
 use crate::initiator::{self, LocalInitiator};
 use crate::state::{StateDir, StateError};
@@ -45,13 +46,21 @@ pub enum Error {
 
 pub struct Daemon {
     pub initiator: initiator::Service,
-    targets: Arc<SharedTargets>,
+    targets: target::Service,
+    state: StateDir,
     devices: attach::Service,
     nbd: nbd::Server,
     sockets: nbd::ExportSockets,
     metrics: Option<(Endpoint, JoinHandle<()>)>,
     /// Target names that are still listed in lower case, because initiators know them so.
     lowered_names: Vec<String>,
+}
+
+/// The config in force, and where it comes from.
+pub struct Sources {
+    pub path: PathBuf,
+    pub config: Config,
+    pub added: Added,
 }
 
 /// A config that has passed every check, with the ports that it opened and the devices that it
@@ -91,7 +100,8 @@ impl Daemon {
             sockets: nbd::ExportSockets::new(initiator.clone()),
             devices: attach::Service::new(initiator.clone(), engine.clone(), state.clone(), owner),
             initiator,
-            targets: SharedTargets::new(target::Service::new(engine, Some(state))),
+            targets: target::Service::new(engine, Some(state.clone())),
+            state,
             metrics: None,
             lowered_names,
         };
@@ -109,12 +119,34 @@ impl Daemon {
             initiator: self.initiator.clone(),
             devices: self.devices.clone(),
             sockets: self.sockets.clone(),
-            targets: self.targets.clone(),
+            targets: self.targets.watch(),
+            state: self.state.clone(),
         }
     }
 
     fn serves_metrics_as_in(&self, config: &Config) -> bool {
         self.metrics.as_ref().map(|(at, _)| at) == config.metrics.listen.as_ref()
+    }
+
+    fn as_listed(&self, target: &config::Target) -> config::Target {
+        let mut target = target.clone();
+        if self.lowered_names.contains(&target.spelling) {
+            target.spelling = target.name.clone();
+        }
+        target
+    }
+
+    /// A daemon without exports does not listen for NBD clients.
+    async fn prepare_nbd(
+        &self,
+        config: &Config,
+        has_exports: bool,
+    ) -> Result<nbd::PreparedSockets, Error> {
+        let mut nbd = config.nbd.clone();
+        if !has_exports {
+            nbd.listen.clear();
+        }
+        Ok(self.nbd.prepare(&nbd).await?)
     }
 
     /// The half of a change that can refuse a config. It leaves alone whatever is in use.
@@ -125,18 +157,9 @@ impl Daemon {
         sockets: Option<nbd::PreparedExportSockets>,
     ) -> Result<PreparedConfig, Error> {
         self.initiator.check(&config.exports, &config.discovers)?;
-        let mut nbd = config.nbd.clone();
-        if !config.has_exports() {
-            nbd.listen.clear();
-        }
-        let mut targets = config.targets.clone();
-        for target in &mut targets {
-            if self.lowered_names.contains(&target.spelling) {
-                target.spelling = target.name.clone();
-            }
-        }
+        let targets = Vec::from_iter(config.targets.iter().map(|it| self.as_listed(it)));
         Ok(PreparedConfig {
-            nbd: self.nbd.prepare(&nbd).await?,
+            nbd: self.prepare_nbd(config, config.has_exports()).await?,
             sockets: match sockets {
                 Some(sockets) => sockets,
                 None => self.sockets.prepare(&config.exports).await?,
@@ -169,7 +192,7 @@ impl Daemon {
             let serving = prepared.metrics.map(serve);
             self.metrics = config.metrics.listen.clone().zip(serving);
         }
-        served.map(|()| warnings)
+        served.map(|_| warnings)
     }
 
     async fn close_metrics(&mut self) {
@@ -188,6 +211,7 @@ impl Daemon {
         let flushed = self.initiator.shutdown().await;
         self.devices.requeue_requests().await;
         let stored = self.targets.shutdown().await;
+        let stored = stored.inspect_err(|cause| error!("{cause}")).is_ok();
         // Before the state folder is unlocked, or the next daemon would find its sockets taken.
         socket::wait_for_removals().await;
         stored && flushed

@@ -5,20 +5,25 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Daemon, logging, process};
+use super::{Daemon, Sources, changed_parts, logging, process};
 use crate::blocking;
-use crate::config::Config;
+use crate::config::{Added, Config};
 use crate::control::{Answer, Done};
-use crate::state::HostIdentity;
+use crate::state::{ConfigReader, HostIdentity, load_config};
 use crate::target::TargetStatus;
 use crate::text::escape_path;
 
 /// The config, or a secret that it names, may lie on a file system that hangs.
-const READ_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-async fn read(path: &Path) -> Answer<Config> {
+async fn read(path: &Path) -> Answer<(Config, Added)> {
     let file = path.to_owned();
-    match timeout(READ_TIMEOUT, blocking::run(move || Config::load(&file))).await {
+    match timeout(
+        READ_TIMEOUT,
+        blocking::run(move || load_config(&file, ConfigReader::Reload)),
+    )
+    .await
+    {
         Ok(loaded) => loaded.map_err(|errors| errors.to_string()),
         Err(_) => Err(format!(
             "could not read {} and its secret files in {READ_TIMEOUT:?}",
@@ -52,7 +57,7 @@ fn check_fixed_settings(old: &Config, new: &Config) -> Answer<()> {
 }
 
 /// One for each LUN with an error, and for each portal that is down.
-fn target_warnings(target: &TargetStatus) -> impl Iterator<Item = String> {
+pub(super) fn target_warnings(target: &TargetStatus) -> impl Iterator<Item = String> {
     let name = &target.name;
     let luns = (target.luns.iter())
         .filter_map(move |lun| Some(format!("{name} LUN {}: {}", lun.id, lun.error.as_ref()?)));
@@ -74,22 +79,23 @@ impl Daemon {
         Ok(Some(identity))
     }
 
-    /// `running` is the config in force, and becomes the new one.
-    pub(super) async fn reload(&mut self, path: &Path, running: &mut Config) -> Answer<Done> {
+    pub(super) async fn reload(&mut self, sources: &mut Sources) -> Answer<Done> {
+        let (path, running) = (&sources.path, &mut sources.config);
         let checked = async {
-            let config = read(path).await?;
+            let (config, added) = read(path).await?;
             check_fixed_settings(running, &config)?;
             let identity = self.new_identity(running, &config).await?;
             let prepared = self.prepare(&config, None).await;
             let prepared = prepared.map_err(|cause| cause.to_string())?;
-            Answer::Ok((config, identity, prepared))
+            Answer::Ok((config, added, identity, prepared))
         };
         let refused = |causes| format!("{causes}\nthe reload was refused, and nothing has changed");
-        let (config, identity, prepared) = checked.await.map_err(refused)?;
+        let (config, added, identity, prepared) = checked.await.map_err(refused)?;
         if config.has_exports() && !running.has_exports() {
             blocking::run(process::guard_against_deadlock).await;
         }
-        *running = config;
+        let parts = changed_parts::of_config(running, &config);
+        (*running, sources.added) = (config, added);
 
         logging::adjust(&running.log);
         if let Some(identity) = identity {
@@ -98,12 +104,21 @@ impl Daemon {
         let served = self.commit(running, prepared).await;
         let mut warnings = Vec::from_iter(running.warnings.iter().map(ToString::to_string));
         warnings.extend(self.devices.attach_configured(running).await);
-        warnings.extend(self.targets.status().await.iter().flat_map(target_warnings));
+        warnings.extend(
+            self.targets
+                .watch()
+                .status()
+                .await
+                .iter()
+                .flat_map(target_warnings),
+        );
         let partly = |cause| format!("{cause}\nthe rest of the config has been applied");
         warnings.extend(served.map_err(partly)?);
         Ok(Done {
             message: format!("reloaded {}", escape_path(path)),
             warnings,
+            changed: None,
+            parts: Some(parts),
         })
     }
 }

@@ -32,6 +32,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::{error, info};
@@ -122,32 +123,50 @@ impl Service {
             // One of the same name is preferred anyway, and this spares a search for each export.
             let candidates =
                 (by_name.get(&name)).map_or(exports, |same| std::slice::from_ref(same));
-            let Some(new) = self.successor(&name, candidates, discovers) else {
-                continue;
-            };
-            let view = export.view.borrow();
-            if view.config.options.journal_size() != new.options.journal_size() {
-                return Err(Failure::lasting(format_args!(
-                    "export {name} cannot begin, end or resize replay while it runs; restart iserd for this change"
-                )));
-            }
-            let queues = |config: &config::Export| {
-                (self.context.local.engine).limit_queues(config.options.queues)
-            };
-            if queues(&view.config) != queues(&new) {
-                return Err(Failure::lasting(format_args!(
-                    "export {name} cannot change `queues` while it runs; restart iserd for this change"
-                )));
-            }
-            if let Some((pinned, disk)) = new.identity.as_ref().zip(view.device.as_ref())
-                && *pinned != disk.identity
-            {
-                return Err(Failure::lasting(format_args!(
-                    "export {name} serves the disk {}, not {}; correct `identity`, or unmount and restart iserd",
-                    disk.identity,
-                    escape(pinned)
-                )));
-            }
+            self.check_running(&name, &export, candidates, discovers)?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::check`] for one export.
+    pub fn check_export(&self, new: &config::Export) -> Result<(), Failure> {
+        let check =
+            |running| self.check_running(&new.name, &running, std::slice::from_ref(new), &[]);
+        self.export(&new.name).map_or(Ok(()), check)
+    }
+
+    fn check_running(
+        &self,
+        name: &str,
+        export: &Export,
+        candidates: &[config::Export],
+        discovers: &[config::Discover],
+    ) -> Result<(), Failure> {
+        let Some(new) = self.successor(name, candidates, discovers) else {
+            return Ok(());
+        };
+        let view = export.view.borrow();
+        if view.config.options.journal_size() != new.options.journal_size() {
+            return Err(Failure::lasting(format_args!(
+                "export {name} cannot begin, end or resize replay while it runs; restart iserd for this change"
+            )));
+        }
+        let queues = |config: &config::Export| {
+            (self.context.local.engine).limit_queues(config.options.queues)
+        };
+        if queues(&view.config) != queues(&new) {
+            return Err(Failure::lasting(format_args!(
+                "export {name} cannot change `queues` while it runs; restart iserd for this change"
+            )));
+        }
+        if let Some((pinned, disk)) = new.identity.as_ref().zip(view.device.as_ref())
+            && *pinned != disk.identity
+        {
+            return Err(Failure::lasting(format_args!(
+                "export {name} serves the disk {}, not {}; correct `identity`, or unmount and restart iserd",
+                disk.identity,
+                escape(pinned)
+            )));
         }
         Ok(())
     }
@@ -197,6 +216,18 @@ impl Service {
         lock(&self.reconciler).apply(exports, discovers);
     }
 
+    /// Like [`Self::apply`] for one export, which is new or changed.
+    pub fn put(&self, export: &config::Export) {
+        lock(&self.reconciler).put(export);
+    }
+
+    /// Like [`Self::apply`] without this export. The future says whether it has closed with every write
+    /// flushed, and none in doubt.
+    pub fn remove(&self, name: &str) -> impl Future<Output = bool> + use<> {
+        let closed = OptionFuture::from(lock(&self.reconciler).remove(name));
+        async { closed.await.is_none_or(|is_clean| is_clean == Ok(true)) }
+    }
+
     /// Makes the export of this name wait for that disk, as if its config pinned it. `None` ends that.
     pub fn expect_disk(&self, name: &str, identity: Option<String>) {
         let mut reconciler = lock(&self.reconciler);
@@ -206,7 +237,7 @@ impl Service {
             None => identities.remove(name),
         };
         if earlier != identity {
-            reconciler.reconcile();
+            reconciler.apply_overrides(name);
         }
     }
 

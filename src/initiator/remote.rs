@@ -83,6 +83,12 @@ impl Remote {
         (alive.filter(|each| each.portal == *portal && each.target == *target)).collect()
     }
 
+    /// Whether there is a session to this address with these options, or none at all.
+    pub fn suits(&self, address: &LunAddress, options: &SessionOptions) -> bool {
+        let existing = self.sessions_to(&address.portal, &address.target);
+        existing.is_empty() || existing.iter().any(|each| each.options() == *options)
+    }
+
     /// The session with these options. A session whose options nobody `still_wants` is reused.
     pub fn session(
         self: &Arc<Self>,

@@ -9,6 +9,7 @@ mod autosave;
 mod error;
 mod identity;
 mod lock;
+mod objects;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +28,7 @@ pub use self::error::{StateError, is_full};
 use self::error::{failed, unless_missing};
 pub use self::identity::HostIdentity;
 use self::lock::Lock;
+pub use self::objects::{ConfigReader, load_config};
 use crate::blocking;
 
 type Result<T> = std::result::Result<T, StateError>;
@@ -77,6 +79,21 @@ impl Record {
         let versioned: Versioned<T> = serde_json::from_slice(&bytes).map_err(damaged)?;
         Ok(Some(versioned.data))
     }
+
+    /// Each with its file.
+    fn read_all<T: DeserializeOwned>(self, root: &Path) -> Result<Vec<(PathBuf, T)>> {
+        let folder = root.join(self.folder);
+        blocking::assert_allowed();
+        let entries = unless_missing(fs::read_dir(&folder)).map_err(failed("list", &folder))?;
+        let mut all = Vec::new();
+        for entry in entries.into_iter().flatten() {
+            let path = entry.map_err(failed("list", &folder))?.path();
+            if path.extension() == Some("json".as_ref()) {
+                all.extend(self.read(&path)?.map(|data| (path, data)));
+            }
+        }
+        Ok(all)
+    }
 }
 
 /// The state folder, locked until the last clone is dropped.
@@ -119,17 +136,8 @@ impl StateDir {
     /// Every record of a kind, in no particular order. Keys are not returned, so a record that
     /// needs its key must hold it.
     pub fn read_all<T: DeserializeOwned>(&self, record: Record) -> Result<Vec<T>> {
-        let folder = self.path.join(record.folder);
-        blocking::assert_allowed();
-        let entries = unless_missing(fs::read_dir(&folder)).map_err(failed("list", &folder))?;
-        let mut all = Vec::new();
-        for entry in entries.into_iter().flatten() {
-            let path = entry.map_err(failed("list", &folder))?.path();
-            if path.extension() == Some("json".as_ref()) {
-                all.extend(record.read(&path)?);
-            }
-        }
-        Ok(all)
+        let all = record.read_all(&self.path)?;
+        Ok(all.into_iter().map(|(_, data)| data).collect())
     }
 
     /// Replaces the record under `key`. It is on stable storage when this returns. A write that changes

@@ -170,9 +170,8 @@ impl Listener {
         self.queues().indices() == spec.queues.indices() && self.acceptor.spec.tos == spec.tos
     }
 
-    pub fn status(&self, portal: &Portal) -> PortalStatus {
-        let (portal, state) = (portal.clone(), self.acceptor.state.borrow().clone());
-        PortalStatus { portal, ..state }
+    pub fn watch(&self) -> watch::Receiver<PortalStatus> {
+        self.acceptor.state.subscribe()
     }
 
     /// Frees the port, and ends the connections that have no session.

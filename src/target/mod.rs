@@ -9,6 +9,7 @@ mod iscsi;
 mod listener;
 pub mod lun;
 mod placement;
+mod prepare;
 mod queues;
 mod registry;
 mod srp;
@@ -26,13 +27,14 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::warn;
 
-use self::listener::{Listener, ListenerKey, ListenerSpec, Opened};
-use self::lun::LunSet;
+use self::listener::{Listener, ListenerKey};
+use self::lun::{LunScope, LunSet};
+pub use self::prepare::PreparedTargets;
 use self::queues::Queues;
-pub use self::registry::Registry;
-use self::registry::{EndingSessions, NumberInUse, wait_until_gone};
-pub use self::status::{LunStatus, PortalStatus, TargetStatus, TargetWatch};
-use crate::config::{self, Portal, Transport};
+use self::registry::{EndingSessions, NumberInUse, Registry, wait_until_gone};
+use self::status::Watched;
+pub use self::status::{LunStatus, PortalStatus, TargetStatus, TargetsWatch};
+use crate::config::{self, Portal};
 use crate::engine::disk::{DiskLun, DiskTarget};
 use crate::engine::{self, Engine};
 use crate::problem::Outage;
@@ -61,6 +63,10 @@ pub enum Error {
     Start(String, engine::Error),
     #[error("the LUNs of {0} may not have been flushed: {1}")]
     Flush(String, String),
+    #[error(
+        "a change was still waiting for a store, so a LUN that it removed may not have been flushed"
+    )]
+    Abandoned,
     #[error(transparent)]
     Number(#[from] NumberInUse),
     #[error(transparent)]
@@ -81,115 +87,47 @@ pub struct Service {
     registry: Registry,
     targets: BTreeMap<String, RunningTarget>,
     listeners: BTreeMap<ListenerKey, Listener>,
-}
-
-/// A config that has passed its checks, with its new ports bound. Dropping this frees them.
-#[derive(Default)]
-#[must_use]
-pub struct PreparedTargets {
-    targets: BTreeMap<String, (Arc<config::Target>, Queues)>,
-    listeners: BTreeMap<ListenerKey, (ListenerSpec, ListenerAction)>,
-}
-
-enum ListenerAction {
-    Keep,
-    /// The port is bound, or failed in a way that is worth retrying.
-    Start(Opened),
-    /// The port is held by a listener that this change closes.
-    OpenAtCommit,
+    watch: TargetsWatch,
+    /// A commit is under way, or was abandoned.
+    is_changing: bool,
 }
 
 impl Service {
     /// Without a state folder, serial numbers and reservations last only as long as the service.
     pub fn new(engine: Engine, state: Option<StateDir>) -> Self {
+        let registry = Registry::default();
         Self {
             engine,
             state,
-            registry: Registry::default(),
+            watch: TargetsWatch::new(registry.clone()),
+            registry,
             targets: BTreeMap::new(),
             listeners: BTreeMap::new(),
+            is_changing: false,
         }
     }
 
     /// Serves exactly `targets` from now on, and leaves alone what has not changed.
     pub async fn apply(&mut self, targets: &[config::Target]) -> Result<(), Error> {
         let prepared = self.prepare(targets).await?;
-        self.commit(prepared).await
+        self.commit(prepared).await.map(drop)
     }
 
-    /// The half of [`Self::apply`] that can refuse a config. It changes nothing.
-    pub async fn prepare(&self, targets: &[config::Target]) -> Result<PreparedTargets, Error> {
-        for target in targets {
-            self.registry.check_numbers(target)?;
+    /// Applies what was prepared last. An error does not stop the rest from being applied. Returns the
+    /// failures of what it has removed, which are in the log too.
+    pub async fn commit(&mut self, mut prepared: PreparedTargets) -> Result<Vec<Error>, Error> {
+        self.is_changing = true;
+        for listener in prepared
+            .closing
+            .iter()
+            .filter_map(|key| self.listeners.remove(key))
+        {
+            listener.close().await;
         }
-        lun::wwids::check(targets, self.state.clone()).await?;
-        let mut targets = targets.to_vec();
-        if self.engine.is_simulated() && self.engine.sim_sockets().is_none() {
-            targets.iter_mut().for_each(move_to_fabric);
-        }
-        let places = placement::place(
-            &self.engine,
-            &targets,
-            |name| self.targets.get(name),
-            |key| self.listeners.get(key).map(Listener::queues),
-        )?;
-        let mut prepared = PreparedTargets::default();
-        for target in targets {
-            let (name, queues) = (target.name.clone(), places[&target.name].clone());
-            for portal in &target.listen {
-                let key = ListenerKey::of(portal);
-                let spec = ListenerSpec {
-                    portal: portal.clone(),
-                    tos: target.tos,
-                    queues: queues.clone(),
-                };
-                let action = match self.listeners.get(&key) {
-                    Some(running) if running.matches(&spec) => ListenerAction::Keep,
-                    _ => ListenerAction::OpenAtCommit,
-                };
-                prepared.listeners.entry(key).or_insert((spec, action));
-            }
-            prepared.targets.insert(name, (Arc::new(target), queues));
-        }
-        self.bind(&mut prepared).await?;
-        Ok(prepared)
-    }
-
-    /// Binds the new TCP ports. A port that is taken or forbidden refuses the change. A missing device or
-    /// address does not, since it may appear later. For that reason RDMA listeners wait for the commit.
-    async fn bind(&self, prepared: &mut PreparedTargets) -> Result<(), Error> {
-        let closing = self.listeners.keys().filter(|key| !prepared.keeps(key));
-        let freed: Vec<u16> = closing.map(|key| key.0.port).collect();
-        for (key, (spec, action)) in &mut prepared.listeners {
-            if matches!(action, ListenerAction::Keep) || key.0.transport.uses_verbs() {
-                continue;
-            }
-            *action = match spec.open().await {
-                Err(error) if error.code == libc::EADDRINUSE && freed.contains(&key.0.port) => {
-                    ListenerAction::OpenAtCommit
-                }
-                Err(error) if matches!(error.code, libc::EADDRINUSE | libc::EACCES) => {
-                    return Err(Error::Listen(spec.portal.clone(), error));
-                }
-                tried => ListenerAction::Start(tried),
-            };
-        }
-        Ok(())
-    }
-
-    /// Applies what was prepared last. An error does not stop the rest from being applied.
-    pub async fn commit(&mut self, prepared: PreparedTargets) -> Result<(), Error> {
-        for (key, listener) in std::mem::take(&mut self.listeners) {
-            if prepared.keeps(&key) {
-                self.listeners.insert(key, listener);
-            } else {
-                listener.close().await;
-            }
-        }
-        let (kept, removed): (_, BTreeMap<_, _>) = std::mem::take(&mut self.targets)
-            .into_iter()
-            .partition(|(name, _)| prepared.targets.contains_key(name));
-        self.targets = kept;
+        let mut names = std::mem::take(&mut prepared.removed);
+        let removed =
+            BTreeMap::from_iter(names.iter().filter_map(|it| self.targets.remove_entry(it)));
+        names.extend(prepared.targets.keys().cloned());
         let wanted = prepared.targets.values().flat_map(|each| &each.0.luns);
         let is_moving =
             lun::share_a_store(removed.values().flat_map(|each| &each.config.luns), wanted);
@@ -198,34 +136,47 @@ impl Service {
         if is_moving {
             stopping.as_mut().await;
         }
-        tokio::join!(biased; stopping, self.serve(prepared)).1
+        let ((), served) = tokio::join!(biased; stopping.as_mut(), self.serve(prepared));
+        for name in names {
+            let watched = self.targets.get(&name).map(|running| self.watched(running));
+            self.watch.update(name, watched);
+        }
+        self.is_changing = false;
+        let mut unflushed = served?;
+        unflushed.extend(stopping.take_output().and_then(Result::err));
+        Ok(unflushed)
     }
 
     /// Changes the targets that stay, and starts the new ones and their listeners.
-    async fn serve(&mut self, prepared: PreparedTargets) -> Result<(), Error> {
+    async fn serve(&mut self, prepared: PreparedTargets) -> Result<Vec<Error>, Error> {
         // Portals get their descriptors before new LUNs can take them all.
         let mut portals = Vec::new();
-        for (key, (spec, action)) in prepared.listeners {
-            let opened = match action {
-                ListenerAction::Keep => continue,
-                ListenerAction::Start(opened) => opened,
-                ListenerAction::OpenAtCommit => spec.open().await,
+        for (key, (spec, opened)) in prepared.opening {
+            let opened = match opened {
+                Some(opened) => opened,
+                None => spec.open().await,
             };
             portals.push((key, spec, opened));
         }
         // Concurrently, so that no target's change waits for another's store.
         let mut configs = prepared.targets;
-        let changes = self.targets.iter_mut().filter_map(|(name, running)| {
-            Some(running.change(configs.remove(name)?.0, &self.registry))
+        let span = configs
+            .keys()
+            .next()
+            .cloned()
+            .zip(configs.keys().next_back().cloned());
+        let running = span.map(|(first, last)| self.targets.range_mut(first..=last));
+        let changes = running.into_iter().flatten().filter_map(|(name, running)| {
+            Some(running.change(configs.remove(name)?.0, prepared.luns, &self.registry))
         });
-        let ending = join_all(changes).await.concat();
+        let (ending, unflushed): (Vec<_>, Vec<_>) = join_all(changes).await.into_iter().unzip();
         let outcome = self.start(configs.into_values().collect()).await;
         for (key, spec, opened) in portals {
             let listener = Listener::start(spec, self.registry.clone(), opened);
             self.listeners.insert(key, listener);
         }
-        drain(ending).await;
-        outcome
+        drain(ending.concat()).await;
+        outcome.map(|()| unflushed.into_iter().flatten().collect())
     }
 
     /// Starts them concurrently, so that the waits for slow stores do not add up.
@@ -281,33 +232,28 @@ impl Service {
         }
     }
 
-    pub fn registry(&self) -> Registry {
-        self.registry.clone()
-    }
-
     /// A LUN that is being served. A simulation reaches its store through this.
     pub fn lun(&self, target: &str, id: u16) -> Option<Arc<DiskLun>> {
         self.targets.get(target)?.luns.lun(id)
     }
 
-    /// In the order of their names.
-    pub fn watch(&self) -> Vec<TargetWatch> {
-        let watch = |(name, running): (&String, &RunningTarget)| {
-            let portal = |each| Some(self.listeners.get(&ListenerKey::of(each))?.status(each));
-            TargetWatch {
-                name: name.clone(),
-                error: running.config.why_closed(),
-                outage: running.outage.clone(),
-                portals: running.config.listen.iter().filter_map(portal).collect(),
-                luns: running.luns.watch(),
-                initiators: self.registry.initiators(name),
-            }
+    fn watched(&self, running: &RunningTarget) -> Watched {
+        let portal = |each: &Portal| {
+            Some((
+                each.clone(),
+                self.listeners.get(&ListenerKey::of(each))?.watch(),
+            ))
         };
-        self.targets.iter().map(watch).collect()
+        Watched {
+            error: running.config.why_closed(),
+            outage: running.outage.clone(),
+            portals: running.config.listen.iter().filter_map(portal).collect(),
+            luns: running.luns.watch(),
+        }
     }
 
-    pub async fn status(&self) -> Vec<TargetStatus> {
-        TargetWatch::read_all(self.watch()).await
+    pub fn watch(&self) -> TargetsWatch {
+        self.watch.clone()
     }
 
     /// Closes the portals, ends the sessions and flushes the LUNs, in twice [`TIMEOUT`] at most.
@@ -316,13 +262,11 @@ impl Service {
             listener.close().await;
         }
         let targets = std::mem::take(&mut self.targets);
-        self.stop(targets, "iserd is stopping").await
-    }
-}
-
-impl PreparedTargets {
-    fn keeps(&self, key: &ListenerKey) -> bool {
-        matches!(self.listeners.get(key), Some((_, ListenerAction::Keep)))
+        self.stop(targets, "iserd is stopping").await?;
+        match self.is_changing {
+            true => Err(Error::Abandoned),
+            false => Ok(()),
+        }
     }
 }
 
@@ -336,15 +280,28 @@ impl RunningTarget {
         registry.publish(self.config.clone(), old, self.luns.disk())
     }
 
-    async fn change(&mut self, config: Arc<config::Target>, registry: &Registry) -> EndingSessions {
+    /// Also returns why a LUN that it has removed may not have been flushed.
+    async fn change(
+        &mut self,
+        config: Arc<config::Target>,
+        scope: LunScope,
+        registry: &Registry,
+    ) -> (EndingSessions, Option<Error>) {
         let previous = std::mem::replace(&mut self.config, config);
         self.record_outage();
-        if previous.luns != self.config.luns {
+        let have_changed = previous.luns != self.config.luns;
+        if have_changed {
             drain(self.publish(Some(previous), registry)).await;
         }
-        // Even if the config is the same, since a store may have grown.
-        self.luns.apply(&self.config).await;
-        self.publish(None, registry)
+        let scope = match scope {
+            LunScope::None if have_changed => LunScope::All,
+            asked => asked,
+        };
+        let closed = self.luns.apply(&self.config, scope).await;
+        let unflushed = closed
+            .err()
+            .map(|cause| Error::Flush(self.config.name.clone(), cause));
+        (self.publish(None, registry), unflushed)
     }
 }
 
@@ -352,16 +309,4 @@ async fn drain(ending: EndingSessions) {
     if timeout(TIMEOUT, wait_until_gone(ending)).await.is_err() {
         warn!("the connection of an ended session has not closed yet; going on");
     }
-}
-
-/// A simulated engine without sockets has only a fabric, so every portal becomes iSER or SRP.
-fn move_to_fabric(target: &mut config::Target) {
-    for portal in &mut target.listen {
-        portal.transport = match portal.transport.is_srp() {
-            true => Transport::Srp,
-            false => Transport::Iser,
-        };
-    }
-    target.listen.sort_unstable();
-    target.listen.dedup();
 }

@@ -13,7 +13,7 @@ use crate::config::Target;
 use crate::engine::Engine;
 
 /// The groups of targets that must share their reactors, as indices into `targets`.
-fn groups(targets: &[Target]) -> Vec<Vec<usize>> {
+fn groups(targets: &[&Target]) -> Vec<Vec<usize>> {
     let mut by_listener: BTreeMap<ListenerKey, Vec<usize>> = BTreeMap::new();
     for (index, target) in targets.iter().enumerate() {
         for key in target.listen.iter().map(ListenerKey::of) {
@@ -74,13 +74,13 @@ fn settled<'a, 'b>(
 /// end its sessions and empty its LUNs in memory.
 pub fn place<'a>(
     engine: &Engine,
-    targets: &[Target],
+    targets: &[&Target],
     running: impl Fn(&str) -> Option<&'a RunningTarget>,
     listening: impl Fn(&ListenerKey) -> Option<&'a Queues>,
 ) -> Result<BTreeMap<String, Queues>, Error> {
     let mut places = BTreeMap::new();
     for group in groups(targets) {
-        let members = Vec::from_iter(group.iter().map(|&index| &targets[index]));
+        let members = Vec::from_iter(group.iter().map(|&index| targets[index]));
         let most = members.iter().map(|each| each.queues).max();
         let wanted = engine.limit_queues(most.unwrap_or(1));
         let queues = settled(&members, wanted, &running)?.unwrap_or_else(|| {

@@ -55,12 +55,12 @@ async fn targets_share_a_reactor_only_through_portals() {
     let joined = targets(&[("a", &[&one]), ("b", &[&one])]);
     let refused = service.apply(&joined).await;
     assert!(matches!(refused, Err(Error::Apart(..))), "{refused:?}");
-    assert_eq!(service.status().await.len(), 4);
+    assert_eq!(service.watch().status().await.len(), 4);
 
     let swapped = targets(&[("a", &[&three]), ("b", &[&one])]);
     service.apply(&swapped).await.unwrap();
     assert_eq!(reactors(&service), [0, 1]);
-    for target in service.status().await {
+    for target in service.watch().status().await {
         assert!(target.portals[0].listening, "{:?}", target.portals);
     }
     service.shutdown().await.unwrap();
@@ -105,7 +105,7 @@ async fn a_portal_has_the_most_queues_that_its_targets_ask_for_and_keeps_them() 
     let replaced = with_queues(&[("a", &one, 2), ("e", &two, 1)]);
     service.apply(&replaced).await.unwrap();
     assert_eq!(counts(&service), [2, 1]);
-    for target in service.status().await {
+    for target in service.watch().status().await {
         assert!(target.portals[0].listening, "{:?}", target.portals);
     }
     service.shutdown().await.unwrap();
@@ -117,7 +117,7 @@ async fn status_says_why_a_portal_is_down() {
     let mut service = service(1);
     let described = targets(&[("a", &[&up, "iscsi://192.0.2.77"])]);
     service.apply(&described).await.unwrap();
-    let status = service.status().await.remove(0);
+    let status = service.watch().status().await.remove(0);
     let [up, down] = &status.portals[..] else {
         panic!("{:?}", status.portals);
     };
@@ -125,7 +125,7 @@ async fn status_says_why_a_portal_is_down() {
     assert!(!down.listening && down.last_error.as_ref().unwrap().contains("address"));
     assert_eq!((status.luns[0].size, status.initiators.len()), (1 << 20, 0));
     service.shutdown().await.unwrap();
-    assert!(service.status().await.is_empty());
+    assert!(service.watch().status().await.is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -133,7 +133,7 @@ async fn a_simulated_engine_takes_every_portal_on_its_fabric() {
     let mut service = Service::new(Engine::simulated(1).unwrap(), None);
     let listen = ["iscsi://192.0.2.1", "iser+tcp://192.0.2.1"];
     service.apply(&targets(&[("a", &listen)])).await.unwrap();
-    let portals = service.status().await.remove(0).portals;
+    let portals = service.watch().status().await.remove(0).portals;
     let [only] = &portals[..] else {
         panic!("{portals:?}");
     };

@@ -30,6 +30,7 @@ use self::routes::{Routes, uses_verbs};
 use super::DEFAULT_CONFIG;
 use super::tool::Outcome;
 use crate::config::{Config, Diagnostic};
+use crate::state::{ConfigReader, load_config};
 use crate::text::{count, escape_path};
 
 #[derive(Args)]
@@ -93,7 +94,7 @@ fn load(report: &mut Report, named: Option<&Path>) -> Option<Config> {
         report.warning(finding, "name a config with --config");
         return None;
     }
-    let config = Config::load(path)
+    let (config, _) = load_config(path, ConfigReader::Check)
         .inspect_err(|failure| report.diagnostics(true, &failure.errors))
         .ok()?;
     report.ok(format_args!("{} is valid", escape_path(path)));

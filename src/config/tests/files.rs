@@ -80,7 +80,11 @@ fn a_start_goes_on_without_a_secret_file_but_not_with_a_bad_config() {
     let load = |chap: &str| {
         fs::write(&path, format!("{EXPORT}chap = {{ user = 'u', {chap} }}")).unwrap();
         assert!(Config::load(&path).is_err());
-        Config::load_for_start(&path)
+        let loader = crate::config::Loader {
+            secrets_are_optional: true,
+            ..Default::default()
+        };
+        loader.load(&path).map(|(config, _)| config)
     };
     let config =
         load("secret_file = 'hunter2', target_user = 't', target_secret_file = 'b'").unwrap();

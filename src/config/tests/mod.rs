@@ -5,7 +5,7 @@ mod errors;
 mod fabric;
 mod files;
 mod infiniband;
-mod json;
+mod objects;
 mod pasted;
 mod released;
 mod values;

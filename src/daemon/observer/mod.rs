@@ -3,22 +3,23 @@
 //! A query waits for nothing but the reactors, and for those only briefly. It asks them about all parts at
 //! once, so that they answer in batches.
 
+mod named;
 mod paths;
 mod problems;
 mod status;
 mod traffic;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tokio::time::timeout;
 use tracing::debug;
 
+pub use self::status::source_of;
 use self::status::{
     device_status, discovery_status, export_status, missing_export, socket_status, target_status,
 };
-use super::targets::SharedTargets;
+use crate::config::Object;
 use crate::control::Answer;
 use crate::control::paths::{ChangedPaths, PathRequest};
 use crate::control::server::StatusSource;
@@ -28,15 +29,17 @@ use crate::control::traffic::Traffic;
 use crate::engine::VolumeStats;
 use crate::initiator::{self, View};
 use crate::problem::REACTOR_TIMEOUT;
-use crate::target::TargetStatus;
-use crate::{attach, nbd};
+use crate::state::StateDir;
+use crate::target::{TargetStatus, TargetsWatch};
+use crate::{attach, blocking, nbd};
 
 #[derive(Clone)]
 pub struct Observer {
     pub initiator: initiator::Service,
     pub devices: attach::Service,
     pub sockets: nbd::ExportSockets,
-    pub targets: Arc<SharedTargets>,
+    pub targets: TargetsWatch,
+    pub state: StateDir,
 }
 
 struct ExportReading {
@@ -105,6 +108,21 @@ impl StatusSource for Observer {
     async fn status(&self) -> Status {
         let (exports, targets) = self.read(self.views()).await;
         self.describe(&exports, &targets)
+    }
+
+    async fn status_of(&self, name: &str) -> Answer<Status> {
+        self.read_named(name).await
+    }
+
+    async fn objects(&self) -> Answer<Vec<Object>> {
+        let state = self.state.clone();
+        let mut objects = blocking::run(move || state.objects())
+            .await
+            .map_err(|it| it.to_string())?;
+        objects
+            .iter_mut()
+            .for_each(|object| object.settings.hide_secrets());
+        Ok(objects)
     }
 
     async fn drop_sessions(&self, request: DropSessions) -> Answer<DroppedSessions> {

@@ -8,6 +8,8 @@ use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::ready;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
@@ -15,8 +17,9 @@ use tokio::time::timeout;
 use tracing::{error, info, warn};
 
 use self::systemd::{StatusLine, notify};
-use super::{Daemon, process};
-use crate::config::Config;
+use super::objects::Completion;
+use super::{Daemon, Sources, process};
+use crate::config::{Added, Config, Object, ObjectName};
 use crate::control::server::{self, ChangeRequest, MAX_QUEUED};
 use crate::control::{Answer, Change, Done};
 use crate::socket::{self, PrivateListener};
@@ -50,20 +53,19 @@ fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-struct RunningDaemon<'a> {
+struct RunningDaemon {
     daemon: Daemon,
-    path: &'a Path,
-    config: Config,
+    sources: Sources,
     status_line: StatusLine,
 }
 
-impl RunningDaemon<'_> {
+impl RunningDaemon {
     async fn reload(&mut self) -> Answer<Done> {
         info!("reloading");
         if let Ok(now) = NotifyState::monotonic_usec_now() {
             notify(move || sd_notify::notify(&[NotifyState::Reloading, now])).await;
         }
-        let outcome = self.daemon.reload(self.path, &mut self.config).await;
+        let outcome = self.daemon.reload(&mut self.sources).await;
         socket::wait_for_removals().await;
         match &outcome {
             Ok(done) => {
@@ -77,22 +79,42 @@ impl RunningDaemon<'_> {
         outcome
     }
 
-    async fn apply(&mut self, change: Change) -> Answer<Done> {
-        let devices = &self.daemon.devices;
-        let message = match change {
-            Change::Reload => return self.reload().await,
-            Change::Attach(name) => escape_path(&devices.attach(&name).await?),
-            Change::Detach(name) => devices.detach(&name).await.map(|()| String::new())?,
+    async fn apply(&mut self, change: Change) -> Answer<Completion> {
+        let (daemon, sources) = (&mut self.daemon, &mut self.sources);
+        let said = |message| Done {
+            message,
+            ..Done::default()
+        };
+        let done = match change {
+            Change::Reload => self.reload().await?,
+            Change::Add {
+                object: name,
+                settings,
+                replace,
+            } => {
+                return daemon
+                    .add(sources, Object { name, settings }, replace)
+                    .await;
+            }
+            Change::Remove { object } => return daemon.remove(sources, object).await,
+            Change::Resize { target, id, size } => {
+                daemon
+                    .resize(sources, ObjectName::Lun { target, id }, size)
+                    .await?
+            }
+            Change::Attach(name) => said(escape_path(&daemon.devices.attach(&name).await?)),
+            Change::Detach(name) => daemon
+                .devices
+                .detach(&name)
+                .await
+                .map(|()| Done::default())?,
             Change::ShortenHold => {
                 info!("the host is powering off, so I/O waits only briefly for a path");
-                devices.shorten_hold();
-                String::new()
+                daemon.devices.shorten_hold();
+                Done::default()
             }
         };
-        Ok(Done {
-            message,
-            warnings: Vec::new(),
-        })
+        Ok(ready(Ok(done)).boxed())
     }
 
     /// Applies changes one at a time, until a signal stops the daemon.
@@ -111,10 +133,12 @@ impl RunningDaemon<'_> {
                 Some(request) = requests.recv() => (request.change, Some(request.answer)),
             };
             let mut applying = pin!(async {
-                let outcome = self.apply(change).await;
-                if let Some(answer) = answer {
-                    let _ = answer.send(outcome);
-                }
+                let applied = self.apply(change).await;
+                // The next change need not wait for an export that is closing.
+                tokio::spawn(async {
+                    let outcome = async { applied?.await }.await;
+                    answer.map(|answer| answer.send(outcome))
+                });
             });
             tokio::select! {
                 () = &mut applying => {}
@@ -128,7 +152,7 @@ impl RunningDaemon<'_> {
 }
 
 /// Runs the daemon until SIGTERM or SIGINT. Returns whether every flush was confirmed.
-pub async fn run(path: &Path, config: Config) -> Result<bool, Box<dyn Error>> {
+pub async fn run(path: &Path, config: Config, added: Added) -> Result<bool, Box<dyn Error>> {
     let (stop, hangup) = (stop_signal()?, signal(SignalKind::hangup())?);
     if config.has_exports() {
         process::guard_against_deadlock();
@@ -152,8 +176,11 @@ pub async fn run(path: &Path, config: Config) -> Result<bool, Box<dyn Error>> {
     let reports = tokio::spawn(status_line.clone().report_health(daemon.observer()));
     let mut running = RunningDaemon {
         daemon,
-        path,
-        config,
+        sources: Sources {
+            path: path.to_owned(),
+            config,
+            added,
+        },
         status_line,
     };
     running.apply_changes(queue, hangup, stop).await;

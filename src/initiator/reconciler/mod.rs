@@ -4,6 +4,7 @@
 mod continuity;
 mod discovered;
 mod joining;
+mod single;
 mod targets;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -82,6 +83,7 @@ pub struct Reconciler {
 }
 
 /// For each node, the settings of the sessions that exports and discovery need.
+#[derive(Default)]
 struct DesiredSessions {
     all: BTreeMap<NodeKey, Vec<SessionOptions>>,
     discovered: BTreeMap<NodeKey, SessionOptions>,
@@ -286,15 +288,7 @@ impl Reconciler {
             }
         }
         self.remotes.retain(|_, remote| remote.strong_count() > 0);
-        self.retiring.retain(|each| !each.is_finished());
-
-        let mut views = lock(&self.context.retiring);
-        views.retain(|view| view.has_changed().is_ok());
-        for running in removed {
-            views.push(running.export.view);
-            self.retiring.push(running.task);
-        }
-        drop(views);
+        self.retire(removed);
         self.colocate_targets(&listed, &old);
         let configs = Vec::from_iter(self.named.values().map(|each| each.config.clone()));
         for config in configs {
@@ -307,6 +301,17 @@ impl Reconciler {
         }
         self.update_scanners(&listed, &desired);
         self.changes.send_replace(());
+    }
+
+    /// These exports drain and close.
+    fn retire(&mut self, removed: impl IntoIterator<Item = Running>) {
+        self.retiring.retain(|each| !each.is_finished());
+        let mut views = lock(&self.context.retiring);
+        views.retain(|view| view.has_changed().is_ok());
+        for running in removed {
+            views.push(running.export.view);
+            self.retiring.push(running.task);
+        }
     }
 
     fn run(

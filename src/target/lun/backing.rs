@@ -131,7 +131,11 @@ impl BackingStore {
 
     fn open_path(&mut self, path: &Path, state: Option<&StateDir>) -> io::Result<String> {
         let last = StoreRecord::load(state, path)?;
-        let file = open_or_create(path, &self.config, last.is_some())?;
+        let file = open_or_create(
+            path,
+            &self.config,
+            last.as_ref().is_some_and(StoreRecord::has_store),
+        )?;
         lock(&file, path, !self.config.read_only)?;
         let metadata = file.metadata()?;
         let found = length(&file, path)?;

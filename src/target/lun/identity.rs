@@ -42,6 +42,18 @@ pub fn file_fingerprint(path: &Path, metadata: &Metadata) -> String {
     format!("inode {}, born {born}", metadata.ino())
 }
 
+/// Lets a new file be created at `path`, if the one that was served from there has been deleted. The salt
+/// stays, so the old store gets its identity back if it was only out of reach. This blocks.
+pub fn expect_new_store(state: &StateDir, path: &Path) -> io::Result<()> {
+    match StoreRecord::load(Some(state), path)? {
+        Some(mut last) if !path.try_exists()? => {
+            (last.fingerprint, last.size) = (String::new(), 0);
+            last.save(Some(state))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// What was last served from a path.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoreRecord {
@@ -64,6 +76,11 @@ impl StoreRecord {
         Ok(found.map(|found| Self { key, ..found }))
     }
 
+    /// False after [`expect_new_store`].
+    pub fn has_store(&self) -> bool {
+        !self.fingerprint.is_empty()
+    }
+
     /// The file that holds this record.
     pub fn file(&self, state: &StateDir) -> PathBuf {
         state.file(STORES, &self.key)
@@ -80,7 +97,9 @@ impl StoreRecord {
         let salt = match last {
             None => random()?,
             Some(last) if last.fingerprint != fingerprint => {
-                warn!("{shown} is not the store that was last served from there");
+                if last.has_store() {
+                    warn!("{shown} is not the store that was last served from there");
+                }
                 // With the same salt, the old store gets its identity back if it returns.
                 match last.intact {
                     None => last.salt,

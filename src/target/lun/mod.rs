@@ -14,6 +14,7 @@ mod supervisor;
 pub mod wwids;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
+pub use self::identity::expect_new_store;
 pub use self::status::{LunStatus, LunWatch};
 use self::supervisor::{DesiredLun, LunState, LunSupervisor};
 use crate::config;
@@ -47,7 +49,27 @@ pub struct LunSet {
     target: Arc<DiskTarget>,
     state: Option<StateDir>,
     luns: BTreeMap<u16, LunHandle>,
+    realm: [u8; 32],
     revision: u64,
+}
+
+/// The LUNs that a change concerns.
+#[derive(Clone, Copy, Default)]
+pub enum LunScope {
+    #[default]
+    All,
+    One(u16),
+    None,
+}
+
+impl LunScope {
+    fn ids(self) -> Range<u16> {
+        match self {
+            Self::All => 0..u16::MAX,
+            Self::One(id) => id..id.saturating_add(1),
+            Self::None => 0..0,
+        }
+    }
 }
 
 impl LunSet {
@@ -61,9 +83,11 @@ impl LunSet {
             target: Arc::new(target),
             state,
             luns: BTreeMap::new(),
+            realm: realm(config),
             revision: 0,
         };
-        luns.apply(config).await;
+        // It removes nothing, so it cannot fail.
+        let _ = luns.apply(config, LunScope::All).await;
         luns
     }
 
@@ -73,22 +97,25 @@ impl LunSet {
     }
 
     /// Adds, changes and removes LUNs. Stores are looked at again, since they may have grown.
-    pub async fn apply(&mut self, config: &config::Target) {
-        let mut old = std::mem::take(&mut self.luns);
-        for lun in &config.luns {
-            self.luns.extend(old.remove_entry(&lun.id));
-        }
+    /// The error says why one that was removed may not have been flushed.
+    pub async fn apply(&mut self, config: &config::Target, scope: LunScope) -> Result<(), String> {
+        let realm = realm(config);
+        let is_new_realm = std::mem::replace(&mut self.realm, realm) != realm;
+        let ids = if is_new_realm { LunScope::All } else { scope }.ids();
+        let wanted = Vec::from_iter(config.luns.iter().filter(|lun| ids.contains(&lun.id)));
+        let mut gone = BTreeSet::from_iter(self.luns.range(ids.clone()).map(|(id, _)| *id));
+        wanted.iter().for_each(|lun| _ = gone.remove(&lun.id));
+        let old = BTreeMap::from_iter(gone.iter().filter_map(|id| self.luns.remove_entry(id)));
         let removed = Vec::from_iter(old.values().map(|each| each.desired.borrow().lun.clone()));
         // A supervisor logs its own failure.
         let mut closing = pin!(maybe_done(timeout(TIMEOUT, close_all(old))));
-        if share_a_store(&removed, &config.luns) {
+        if share_a_store(&removed, wanted.iter().copied()) {
             closing.as_mut().await;
         }
 
         let (began, mut unchanged) = (Instant::now(), BTreeSet::new());
         self.revision += 1;
-        let realm = realm(config);
-        for lun in &config.luns {
+        for lun in wanted {
             let desired = DesiredLun {
                 lun: lun.clone(),
                 realm,
@@ -105,14 +132,18 @@ impl LunSet {
                 self.luns.insert(lun.id, handle);
             }
         }
-        closing.await;
-        for (id, handle) in &mut self.luns {
+        closing.as_mut().await;
+        for (id, handle) in self.luns.range_mut(ids) {
             let longest_wait = match unchanged.contains(id) {
                 true => UNCHANGED_TIMEOUT,
                 false => TIMEOUT,
             };
             let tried = handle.actual.wait_for(|now| now.revision == self.revision);
             let _ = timeout_at(began + longest_wait, tried).await;
+        }
+        match closing.take_output() {
+            Some(Ok(closed)) => closed.map_err(|cause| cause.to_string()),
+            _ => Err("a store does not answer".into()),
         }
     }
 
@@ -121,8 +152,8 @@ impl LunSet {
         self.luns.get(&id)?.actual.borrow().lun.clone()
     }
 
-    pub fn watch(&self) -> Vec<LunWatch> {
-        Vec::from_iter(self.luns.values().map(|it| LunWatch(it.actual.clone())))
+    pub fn watch(&self) -> Vec<(u16, LunWatch)> {
+        Vec::from_iter((self.luns.iter()).map(|(id, it)| (*id, LunWatch(it.actual.clone()))))
     }
 
     /// Flushes and releases every store. Fails if one could not be flushed.
@@ -155,7 +186,7 @@ pub fn share_a_store<'a>(
 ) -> bool {
     let freed = BTreeSet::from_iter(removed.into_iter().filter_map(|lun| lun.path.as_ref()));
     let mut paths = wanted.into_iter().filter_map(|lun| lun.path.as_ref());
-    paths.any(|path| freed.contains(path))
+    !freed.is_empty() && paths.any(|path| freed.contains(path))
 }
 
 /// A digest of a target's portals, and of the addresses and CHAP credentials that it admits. XCOPY is

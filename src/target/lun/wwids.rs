@@ -89,8 +89,8 @@ impl Drop for WwidClaim {
 
 /// Refuses a config that gives a LUN the WWID that was generated for another. Otherwise whichever store
 /// opened first would get it. Only the records of stores that are not open are read.
-pub async fn check(targets: &[Target], state: Option<StateDir>) -> Result<(), WwidTaken> {
-    let luns = || (targets.iter()).flat_map(|it| it.luns.iter().map(move |lun| (it, lun)));
+pub async fn check(targets: &[&Target], state: Option<StateDir>) -> Result<(), WwidTaken> {
+    let luns = || (targets.iter()).flat_map(|&it| it.luns.iter().map(move |lun| (it, lun)));
     let fixed = |(target, lun): (&Target, &Lun)| {
         let naa = match &lun.wwid {
             Some(wwid) => Some(wwid.naa.clone()).filter(Naa::is_local)?,

@@ -122,7 +122,7 @@ async fn listen(case: &Case, mut config: Config, target: &mut target::Service) -
     let mut tries = 0;
     loop {
         target.apply(&config.targets).await?;
-        let status = target.status().await;
+        let status = target.watch().status().await;
         let mut portals = status.into_iter().flat_map(|each| each.portals);
         let Some(down) = portals.find(|portal| !portal.listening) else {
             return Ok(config);
