@@ -134,6 +134,18 @@ def test_a_path_that_hangs_has_its_commands_taken_back_and_the_wait_is_bounded(h
     assert not sick.waiting() and sick.read(0, 0, len(DATA)) == DATA
 
 
+def test_a_path_that_has_gone_silent_under_load_is_closed_and_fenced(host, tgt):
+    proxies = [Proxy(host, tgt.start()), Proxy(host, tgt)]
+    urls = [tgt.url(via=each) for each in proxies]
+    daemon = serve(host, export("data", *urls, queues=2, path_timeout="2s", quarantine="1h"))
+    with fio.Load(host, daemon.uri("data")) as load:
+        proxies[0].stall()
+        path(daemon, "disable", urls[0])
+        assert daemon.lines("is fenced") and states(daemon) == ["disabled", "active"]
+        proxies[0].resume()
+        load.wait_progress()
+
+
 def test_a_flush_that_fails_during_the_drain_is_reported_to_the_command_and_the_client(host, sick, urls):
     daemon = serve(host, export("data", *urls))
     handle = daemon.connect("data")
