@@ -19,7 +19,6 @@ def start_multipathd(guest, tools, config):
     guest.run(f"""
         modprobe -a dm_service_time scsi_dh_alua
         cp -a {tools}/etc {tools}/usr /
-        ln -sfn {tools}/opt/targetcli /opt/targetcli
         cp /etc/debian-iscsid.conf /etc/iscsi/iscsid.conf
         rm -rf /etc/multipath /etc/udev/rules.d
         echo '{config}' >/etc/multipath.conf
@@ -34,6 +33,19 @@ def start_multipathd(guest, tools, config):
     multipathd.wait_log("start up")
     # Nothing may wait for a path when the sessions end, and no map may stay.
     guest.cleanup.callback(guest.run, "multipathd disablequeueing maps; multipath -F", check=False)
+
+
+def prepare_targetcli(guest, tools):
+    """Call this after `start_multipathd`. It gives the guest a system bus of its own."""
+    config = guest.shared / "bus.conf"
+    config.write_text("""<busconfig>
+        <listen>unix:path=/run/dbus/system_bus_socket</listen>
+        <policy context="default"><allow send_destination="*"/><allow receive_sender="*"/></policy>
+        </busconfig>""")
+    guest.run(f"mkdir -p /run/dbus; ln -sfn {tools}/opt/targetcli /opt/targetcli")
+    guest.cleanup.callback(guest.run, "rm -r /run/dbus")
+    bus = guest.spawn(f"exec dbus-daemon --nofork --print-address=2 --config-file={config}", name="dbus")
+    bus.wait_log("guid=")
 
 
 def wait_for_paths(guest, count):

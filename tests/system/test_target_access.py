@@ -227,5 +227,6 @@ def test_linux_meets_from_and_its_own_numbers_on_rdma(guest, fabric):
         entry["from"] = [guest.host_address]
     daemon.reload(str(iser), str(srp))
     assert sessions(daemon) == []
-    assert initiator.discover(iser.authority) == []
+    with pytest.raises(AssertionError, match="No portals found"):
+        initiator.discover(iser.authority)
     wait_until(lambda: daemon.lines("refused the login .* not in the `from`"), "a refused login")

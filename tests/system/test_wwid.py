@@ -10,12 +10,14 @@ from harness.daemon import BINARY, Daemon, discover, export
 from harness.kernel import OpenIscsi, mount_new_ext4
 from harness.lio import Lio
 from harness.machine import authority
-from harness.multipath import multipath_tools, start_multipathd, wait_for_paths
+from harness.multipath import multipath_tools, prepare_targetcli, start_multipathd, wait_for_paths
 from harness.raw import BLOCK, GOOD, Raw
 from harness.served import Served
 
 WWID = "36001405a1b2c3d4e5f60718293a4b5c6"
 SERIAL = "a1b2c3d4-e5f6-0718-293a-4b5c6d7e8f90"
+# A busy machine can take longer for the move than the default for LIO waits.
+MULTIPATH_CONF = "defaults {\n find_multipaths no\n}\noverrides {\n no_path_retry queue\n}"
 
 
 def designators(peer):
@@ -136,7 +138,11 @@ def test_a_mounted_file_system_moves_from_lio(guest):
     portals = [authority(*portal) for portal in lio.portals(TARGET)]
     daemon = Daemon(guest)
     initiator = OpenIscsi(guest, "tcp")
-    start_multipathd(guest, multipath_tools(), "defaults {\n find_multipaths no\n}")
+    tools = multipath_tools()
+    start_multipathd(guest, tools, MULTIPATH_CONF)
+    if SOAK:
+        prepare_targetcli(guest, tools)
+        guest.run("targetcli ls", timeout=300)
     path, _ = (initiator.login(portal, TARGET).removeprefix("/dev/") for portal in portals)
     wait_for_paths(guest, 2)
     folder = mount_new_ext4(guest, "/dev/" + guest.run(f"ls /sys/block/{path}/holders").out.strip())

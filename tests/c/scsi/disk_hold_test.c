@@ -34,6 +34,21 @@ RIG_TEST(every_later_command_waits_for_an_old_write)
 	assert_int_equal(rig_content(rig.b, 1, 0, 1), 2);
 }
 
+RIG_TEST(the_hold_follows_the_lun_and_not_its_number)
+{
+	rig_add_lun(2);
+	rig_clear_attentions(rig.a, 2);
+	lose_a_with(cdb_write(0, 1, 1));
+	struct disk_access swapped = {
+		.luns = (uint16_t[]){1, 2}, .lun_count = 2, .numbers = (uint16_t[]){2, 1}};
+	struct disk_nexus *again = rig_login(rig.target, "iqn.2026-01.test:a", 1, &swapped);
+	assert_true(rig_issue(again, 1, INQUIRY)->done);
+	const struct rig_command *held = rig_issue(again, 2, INQUIRY);
+	assert_false(held->done);
+	rig_stall(rig.lun, false);
+	assert_int_equal(rig_outcome(held), SCSI_GOOD);
+}
+
 RIG_TEST(a_later_write_cannot_overtake_a_slow_old_one)
 {
 	sim_store_behave(rig.lun->store, &(struct sim_behaviour){.write_delay = SECOND});
@@ -108,6 +123,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		rig_test(every_later_command_waits_for_an_old_write),
+		rig_test(the_hold_follows_the_lun_and_not_its_number),
 		rig_test(a_later_write_cannot_overtake_a_slow_old_one),
 		rig_test(commands_about_the_target_are_not_held),
 		rig_test(a_held_command_is_aborted_at_once),
