@@ -11,6 +11,7 @@ use super::tool::Outcome;
 use super::wait;
 use crate::config::parse_duration;
 use crate::control::health::{Cause, Health, Problem, Time, summary, with_source};
+use crate::control::limits::Limits;
 use crate::control::status::{
     Address, Discovery, Export, Path, SecretInUse, State, Status, Target,
 };
@@ -94,6 +95,13 @@ fn own_problems(table: &mut TextTable, problems: &[Problem]) {
     }
 }
 
+/// Adds the limits of the last row or part.
+fn limits(table: &mut TextTable, limits: Limits) {
+    if limits.is_set() {
+        detail(table, format!("limited to {limits}"));
+    }
+}
+
 fn addresses<'a>(table: &mut TextTable, kind: &str, all: impl IntoIterator<Item = &'a Address>) {
     for each in all {
         part(table, kind, each.state, &each.url);
@@ -125,6 +133,7 @@ fn export_table(table: &mut TextTable, exports: &[Export]) {
             &export.clients.to_string(),
             device.and_then(|it| it.node.as_deref()).unwrap_or("-"),
         ]);
+        limits(table, export.limits);
         own_problems(table, &export.health.problems);
         export.paths.iter().for_each(|each| path(table, each));
         if let Some(it) = device {
@@ -167,12 +176,15 @@ fn target_table(table: &mut TextTable, targets: &[Target]) {
             let what = lun.size.map_or(store.into(), with_size);
             let kind = format!("LUN {}", lun.lun);
             part(table, &kind, lun.state, &what);
+            limits(table, lun.limits);
             errors(table, lun.state, &lun.health, &lun.last_error);
         }
         for each in &target.initiators {
             let mode = access(each.read_only);
             table.note(&format!("  initiator {mode:<8} {}", each.name));
             detail(table, format!("from {} to {}", each.address, each.portal));
+            let own = target.statistics.iter().find(|it| it.name == each.name);
+            limits(table, own.map(|it| it.limits).unwrap_or_default());
             match each.secret {
                 Some(SecretInUse::Old) => detail(table, "logged in with the old secret".into()),
                 Some(SecretInUse::Retired) => detail(

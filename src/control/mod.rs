@@ -5,6 +5,7 @@
 
 pub mod client;
 pub mod health;
+pub mod limits;
 pub mod paths;
 pub mod server;
 pub mod sessions;

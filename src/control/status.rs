@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::health::{Health, Part, Problem};
+use super::limits::{Limits, Statistics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -79,6 +80,8 @@ pub struct Export {
     #[serde(default)]
     pub socket: Option<Socket>,
     pub paths: Vec<Path>,
+    #[serde(flatten)]
+    pub limits: Limits,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -154,6 +157,9 @@ pub struct Target {
     pub portals: Vec<Address>,
     pub luns: Vec<Lun>,
     pub initiators: Vec<Initiator>,
+    /// For each initiator that has logged in. An earlier release's daemon sends none.
+    #[serde(default)]
+    pub statistics: Vec<Statistics>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -168,6 +174,8 @@ pub struct Lun {
     pub size: Option<u64>,
     pub block_size: Option<u32>,
     pub last_error: Option<String>,
+    #[serde(flatten)]
+    pub limits: Limits,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

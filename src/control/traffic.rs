@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::health::{Cause, Part, Problem};
+use super::limits::Throttling;
 use super::status::State;
 use crate::engine::{IO_KINDS, IoStats, LATENCY_BUCKETS};
 
@@ -85,6 +86,8 @@ pub struct Export {
     pub unflushed_writes: u64,
     pub replayed_writes: u64,
     #[serde(default)]
+    pub throttling: Throttling,
+    #[serde(default)]
     pub disabled_paths: u64,
 }
 
@@ -108,6 +111,17 @@ pub struct Target {
     pub name: String,
     pub sessions: usize,
     pub luns: Vec<Lun>,
+    #[serde(default)]
+    pub initiators: Vec<Initiator>,
+}
+
+/// It sums all the sessions that an initiator has had with the target.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Initiator {
+    pub name: String,
+    pub sessions: u32,
+    pub io: Io,
+    pub throttling: Throttling,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -117,4 +131,6 @@ pub struct Lun {
     pub cause: Option<Cause>,
     pub size: u64,
     pub io: Io,
+    #[serde(default)]
+    pub throttling: Throttling,
 }

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder as Out, NoLabelSet, text};
+use prometheus_client::encoding::{DescriptorEncoder as Out, EncodeGaugeValue, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use crate::control::health::{Part, Problem};
+use crate::control::limits::Throttling;
 use crate::control::traffic::{Counters, Export, Io, Path, Target, Traffic};
 use crate::engine::REQUEST_STATES;
 
@@ -18,7 +19,7 @@ const BUCKET_EXPONENTS: [u8; 15] = [3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20,
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
-/// The exports, paths, targets or LUNs that share a prefix of metric names, each with its labels.
+/// The exports, paths, targets, LUNs or initiators that share a prefix of metric names, each with its labels.
 struct Family<'a, T> {
     subject: &'static str,
     members: Vec<(Labels<'a>, &'a T)>,
@@ -30,13 +31,23 @@ impl<'a, T> Family<'a, T> {
         Self { subject, members }
     }
 
-    /// A name that ends in `_total` is a counter's.
     fn number(
         &self,
         out: &mut Out,
         name: &str,
         help: &str,
         value: impl Fn(&T) -> u64,
+    ) -> fmt::Result {
+        self.series(out, name, help, value)
+    }
+
+    /// A name that ends in `_total` is a counter's.
+    fn series<N: EncodeGaugeValue>(
+        &self,
+        out: &mut Out,
+        name: &str,
+        help: &str,
+        value: impl Fn(&T) -> N,
     ) -> fmt::Result {
         let kind = match name.ends_with("_total") {
             true => MetricType::Counter,
@@ -66,6 +77,31 @@ impl<'a, T> Family<'a, T> {
         let help = "Operations that failed.";
         kinds.number(out, "errors_total", help, |kind| kind.errors)?;
         kinds.latency(out)
+    }
+
+    /// A limit that is not set has no series.
+    fn throttling(&self, out: &mut Out, throttling: fn(&T) -> &Throttling) -> fmt::Result {
+        let mut set = Vec::new();
+        for (labels, member) in &self.members {
+            let it = throttling(member);
+            for (name, limit, nanoseconds) in [
+                ("iops", it.limits.iops_limit, it.iops_nanoseconds),
+                (
+                    "bandwidth",
+                    it.limits.bandwidth_limit,
+                    it.bandwidth_nanoseconds,
+                ),
+            ] {
+                let labels = || [&labels[..], &[("limit", name)]].concat();
+                set.extend(limit.map(|limit| (labels(), (limit, nanoseconds as f64 / 1e9))));
+            }
+        }
+        let members = set.iter().map(|(labels, it)| (labels.clone(), it));
+        let all = Family::new(self.subject, members);
+        let help = "The most operations or bytes in a second.";
+        all.number(out, "limit", help, |it| it.0)?;
+        let help = "For how long the limit has made I/O wait.";
+        all.series(out, "throttled_seconds_total", help, |it| it.1)
     }
 }
 
@@ -126,6 +162,7 @@ fn encode_exports(out: &mut Out, exports: &[Export]) -> fmt::Result {
     })?;
     let help = "Writes that were sent again from the replay buffer.";
     all.number(out, "replayed_writes_total", help, |it| it.replayed_writes)?;
+    all.throttling(out, |it| &it.throttling)?;
     all.io(out, |it| &it.io)
 }
 
@@ -164,6 +201,24 @@ fn encode_targets(out: &mut Out, targets: &[Target]) -> fmt::Result {
     let help = "Whether it is served as configured, and its store neither fails nor stalls.";
     all.number(out, "healthy", help, |it| it.cause.is_none().into())?;
     all.number(out, "size_bytes", "Its size.", |it| it.size)?;
+    all.throttling(out, |it| &it.throttling)?;
+    all.io(out, |it| &it.io)
+}
+
+fn encode_initiators(out: &mut Out, targets: &[Target]) -> fmt::Result {
+    let labelled = targets.iter().flat_map(|target| {
+        let all = target.initiators.iter();
+        all.map(|it| {
+            (
+                vec![("target", &*target.name), ("initiator", &*it.name)],
+                it,
+            )
+        })
+    });
+    let all = Family::new("initiator", labelled);
+    let help = "Its sessions that are logged in.";
+    all.number(out, "sessions", help, |it| it.sessions.into())?;
+    all.throttling(out, |it| &it.throttling)?;
     all.io(out, |it| &it.io)
 }
 
@@ -209,7 +264,8 @@ impl Collector for Traffic {
         encode_problems(&mut out, &self.problems)?;
         encode_exports(&mut out, &self.exports)?;
         encode_paths(&mut out, &self.paths)?;
-        encode_targets(&mut out, &self.targets)
+        encode_targets(&mut out, &self.targets)?;
+        encode_initiators(&mut out, &self.targets)
     }
 }
 

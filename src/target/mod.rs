@@ -13,6 +13,7 @@ mod prepare;
 mod queues;
 mod registry;
 mod srp;
+mod statistics;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,8 @@ use self::lun::{LunScope, LunSet};
 pub use self::prepare::PreparedTargets;
 use self::queues::Queues;
 use self::registry::{EndingSessions, NumberInUse, Registry, wait_until_gone};
+pub use self::statistics::InitiatorStatus;
+use self::statistics::InitiatorsWatch;
 use self::status::Watched;
 pub use self::status::{LunStatus, PortalStatus, TargetStatus, TargetsWatch};
 use crate::config::{self, Portal};
@@ -246,6 +249,7 @@ impl Service {
         };
         Watched {
             error: running.config.why_closed(),
+            statistics: InitiatorsWatch::new(running.luns.device(), &running.config),
             outage: running.outage.clone(),
             portals: running.config.listen.iter().filter_map(portal).collect(),
             luns: running.luns.watch(),

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 pub use super::lun::LunStatus;
 use super::lun::LunWatch;
 use super::registry::Registry;
+use super::statistics::{InitiatorStatus, InitiatorsWatch};
 use crate::config::Portal;
 use crate::control::status::Initiator;
 use crate::problem::Outage;
@@ -23,6 +24,7 @@ pub struct TargetStatus {
     pub luns: Vec<LunStatus>,
     /// One for each session, in the order of their logins.
     pub initiators: Vec<Initiator>,
+    pub statistics: Vec<InitiatorStatus>,
 }
 
 /// A target as its latest change has left it.
@@ -32,6 +34,7 @@ pub(super) struct Watched {
     pub portals: Vec<(Portal, watch::Receiver<PortalStatus>)>,
     /// In the order of their IDs.
     pub luns: Vec<(u16, LunWatch)>,
+    pub statistics: InitiatorsWatch,
 }
 
 /// Answers queries at any time, since a change may wait long for a store.
@@ -72,10 +75,12 @@ impl TargetsWatch {
             portals: target.portals.iter().map(portal).collect(),
             luns: Vec::new(),
             initiators: self.registry.initiators(name),
+            statistics: Vec::new(),
         };
-        let luns = luns.to_vec();
+        let (luns, statistics) = (luns.to_vec(), target.statistics.clone());
         async move {
-            status.luns = join_all(luns.iter().map(|(_, lun)| lun.read())).await;
+            let luns = join_all(luns.iter().map(|(_, lun)| lun.read()));
+            (status.luns, status.statistics) = tokio::join!(luns, statistics.read());
             status
         }
     }

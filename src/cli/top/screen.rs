@@ -206,7 +206,7 @@ fn problem_lines(traffic: &Traffic, now: Time) -> Vec<(Attribute, String)> {
 /// The name, fault and counters for each row of one table.
 type RowInputs<'a> = Vec<(String, Option<String>, &'a Io)>;
 
-fn row_inputs(traffic: &Traffic) -> [(&'static str, RowInputs<'_>); 3] {
+fn row_inputs(traffic: &Traffic) -> [(&'static str, RowInputs<'_>); 4] {
     let exports = traffic
         .exports
         .iter()
@@ -231,10 +231,18 @@ fn row_inputs(traffic: &Traffic) -> [(&'static str, RowInputs<'_>); 3] {
             (name, fault(lun.state, lun.cause), &lun.io)
         })
     });
+    let initiators = traffic.targets.iter().flat_map(|target| {
+        let present = target.initiators.iter().filter(|each| each.sessions > 0);
+        present.map(|each| match traffic.targets.len() {
+            1 => (each.name.clone(), None, &each.io),
+            _ => (format!("{} on {}", each.name, target.name), None, &each.io),
+        })
+    });
     [
         ("EXPORT", exports.collect()),
         ("PATH", paths.collect()),
         ("SERVED LUN", luns.collect()),
+        ("INITIATOR", initiators.collect()),
     ]
 }
 

@@ -4,6 +4,7 @@ use super::{ExportReading, problems};
 use crate::attach::{self, DeviceState};
 use crate::config::Portal;
 use crate::control::health::{Cause, Health, Problem};
+use crate::control::limits::{Limits, Statistics};
 use crate::control::status::{self, Address, State};
 use crate::engine::VolumeStats;
 use crate::initiator::{Discovery, Drain, ExportState, PathStatus, PathView, View};
@@ -118,6 +119,7 @@ pub fn export_status(ExportReading { view, stats }: &ExportReading) -> status::E
         block_size: disk.map(|disk| disk.block_size),
         identity: disk.map(|disk| disk.identity.clone()),
         read_only: disk.map_or(view.config.options.read_only, |disk| disk.read_only),
+        limits: view.config.options.throttle.into(),
         clients: stats.map_or(0, |stats| stats.clients),
         device: None,
         socket: None,
@@ -142,6 +144,7 @@ pub fn missing_export(name: String, device: &DeviceState) -> status::Export {
         block_size: None,
         identity: None,
         read_only: false,
+        limits: Limits::default(),
         clients: 0,
         paths: Vec::new(),
     }
@@ -222,6 +225,7 @@ fn lun_status(lun: &LunStatus) -> status::Lun {
         size: lun.served.then_some(lun.size),
         block_size: lun.served.then_some(lun.block_size),
         last_error: lun.error.clone(),
+        limits: lun.throttle.into(),
     }
 }
 
@@ -229,6 +233,14 @@ pub fn target_status(target: &TargetStatus) -> status::Target {
     let portals = target.portals.iter().map(|each| {
         let (url, state) = (each.portal.to_string(), State::up_if(each.listening));
         address(url, state, each.last_error.clone(), &each.outage)
+    });
+    let statistics = target.statistics.iter().map(|each| {
+        Statistics::new(
+            each.name.clone(),
+            each.sessions,
+            each.throttle.into(),
+            &each.io,
+        )
     });
     let state = State::up_if(target.error.is_none());
     status::Target {
@@ -238,5 +250,6 @@ pub fn target_status(target: &TargetStatus) -> status::Target {
         portals: portals.collect(),
         luns: target.luns.iter().map(lun_status).collect(),
         initiators: target.initiators.clone(),
+        statistics: statistics.collect(),
     }
 }

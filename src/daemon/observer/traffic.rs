@@ -8,12 +8,13 @@ use tokio::time::timeout;
 
 use super::ExportReading;
 use super::status::source_of;
+use crate::control::limits::Throttling;
 use crate::control::status::{self, State, Status};
 use crate::control::traffic::{self, Traffic};
 use crate::engine::IoStats;
 use crate::initiator::{PathView, View};
 use crate::problem::REACTOR_TIMEOUT;
-use crate::target::{LunStatus, TargetStatus};
+use crate::target::{InitiatorStatus, LunStatus, TargetStatus};
 
 /// A portal, a target and perhaps a source address.
 type PathKey = (String, String, Option<String>);
@@ -82,6 +83,7 @@ fn export_traffic((reading, shown): (&ExportReading, &status::Export)) -> Option
         buffer_waits: stats.buffer_waits,
         unflushed_writes: stats.unflushed_writes,
         replayed_writes: stats.replayed_writes,
+        throttling: Throttling::new(shown.limits, stats.throttled),
         disabled_paths: reading
             .view
             .paths
@@ -92,13 +94,24 @@ fn export_traffic((reading, shown): (&ExportReading, &status::Export)) -> Option
 }
 
 fn lun_traffic((lun, shown): (&LunStatus, &status::Lun)) -> Option<traffic::Lun> {
+    let stats = lun.stats.as_ref()?;
     Some(traffic::Lun {
         id: lun.id,
         state: shown.state,
         cause: shown.health.cause(),
         size: lun.size,
-        io: (&lun.stats.as_ref()?.io).into(),
+        io: (&stats.io).into(),
+        throttling: Throttling::new(shown.limits, stats.throttled),
     })
+}
+
+fn initiator_traffic(initiator: &InitiatorStatus) -> traffic::Initiator {
+    traffic::Initiator {
+        name: initiator.name.clone(),
+        sessions: initiator.sessions,
+        io: (&initiator.io).into(),
+        throttling: Throttling::new(initiator.throttle.into(), initiator.throttled),
+    }
 }
 
 fn target_traffic((target, shown): (&TargetStatus, &status::Target)) -> traffic::Target {
@@ -107,6 +120,7 @@ fn target_traffic((target, shown): (&TargetStatus, &status::Target)) -> traffic:
         name: target.name.clone(),
         sessions: target.initiators.len(),
         luns: luns.filter_map(lun_traffic).collect(),
+        initiators: target.statistics.iter().map(initiator_traffic).collect(),
     }
 }
 

@@ -91,6 +91,10 @@ impl LunSet {
         luns
     }
 
+    pub fn device(&self) -> &Arc<DiskTarget> {
+        &self.target
+    }
+
     /// The ID of the target device.
     pub fn disk(&self) -> u64 {
         self.target.id()
