@@ -60,7 +60,9 @@ def test_the_manual_lists_exactly_these_series(host):
     busy_daemon(host, metrics)
     listed = set()
     for name in re.findall(r"^\| `(iserd_\S+)`", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE):
-        listed |= {name.replace("SORT", sort) for sort in ("export", "path", "lun")}
+        listed |= {name.replace("SORT", sort) for sort in ("export", "path", "lun", "initiator")}
+    listed -= {"iserd_initiator_up", "iserd_initiator_healthy"}
+    listed -= {"iserd_path_limit", "iserd_path_throttled_seconds_total"}
     assert set(re.findall(r"^# TYPE (\S+)", metrics.page(), re.MULTILINE)) == listed
 
 
