@@ -3,7 +3,7 @@
 # BENCHES chooses among the scripts; BENCH_ROUNDS and BENCH_SECONDS set the length of each comparison.
 # BENCH_LOGS names a folder in which to keep the logs.
 
-BENCHES ?= compare instructions verbs mounted queues scale neighbours faults
+BENCHES ?= compare instructions verbs mounted queues scale fleet neighbours faults
 
 build/bench/%: benches/%.c
 	@mkdir -p $(@D)

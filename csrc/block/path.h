@@ -102,6 +102,8 @@ struct block_paths {
 	void (*write_lost)(void *user);
 	/* Whether this path is known to be at fault for its silence, because another one works. */
 	bool (*is_mute)(void *user, uint32_t index);
+	/* The path stays up, but may lead to another disk by now. */
+	void (*doubt)(void *user, uint32_t index);
 };
 
 /* Only on a path that is up. `done` never runs inside this call. */

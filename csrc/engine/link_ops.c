@@ -6,3 +6,9 @@ void op_link_set_listed_luns(struct call *call, struct scsi_link *link, const ui
 	scsi_link_set_listed_luns(link, *count);
 	reply_link_set_listed_luns(call);
 }
+
+void op_link_doubt_luns(struct call *call, struct scsi_link *link)
+{
+	scsi_link_doubt_luns(link);
+	reply_link_doubt_luns(call);
+}

@@ -73,6 +73,13 @@ void scsi_link_share_attention(struct scsi_link *link, const uint8_t lun[8])
 		user->attention(user, lun);
 }
 
+void scsi_link_doubt_luns(struct scsi_link *link)
+{
+	list_for_each(user, &link->users, struct scsi_link_user, node)
+		if (user->doubt)
+			user->doubt(user);
+}
+
 static void log_out_when_idle(struct scsi_link *link)
 {
 	if (link->state != SCSI_LINK_DRAINING || !link_is_idle(link))

@@ -250,6 +250,8 @@ struct scsi_link_user {
 	void (*link_down)(struct scsi_link_user *user);
 	/* Some command has met a unit attention on this LUN. The user may leave. */
 	void (*attention)(struct scsi_link_user *user, const uint8_t lun[8]);
+	/* Optional: any of the target's LUNs may be another disk by now. */
+	void (*doubt)(struct scsi_link_user *user);
 	/*
 	 * Optional: whether another path to the disk has answered since this one went silent. Only then is it
 	 * worth ending a session that others use, for the sake of commands that cannot be aborted.
@@ -265,6 +267,8 @@ void scsi_link_join(struct scsi_link *link, struct scsi_link_user *user, const u
 void scsi_link_leave(struct scsi_link_user *user);
 /* If the target has more than one LUN, some room is kept for those that are not exported yet. */
 void scsi_link_set_listed_luns(struct scsi_link *link, uint32_t count);
+/* Has each user check its disk before it next uses it. */
+void scsi_link_doubt_luns(struct scsi_link *link);
 
 /*
  * Only on a link that is up. `done` never runs inside this call. While the LUN makes progress, a command

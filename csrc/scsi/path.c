@@ -64,6 +64,13 @@ static void on_attention(struct scsi_link_user *user, const uint8_t lun[8])
 		scsi_path_take_down(path, PATH_CHANGED);
 }
 
+static void on_doubt(struct scsi_link_user *user)
+{
+	struct scsi_path *path = container_of(user, struct scsi_path, user);
+	struct scsi_paths *paths = path->paths;
+	paths->block.doubt(paths->block.user, (uint32_t)(path - paths->each));
+}
+
 static bool has_alternative(struct scsi_link_user *user)
 {
 	struct scsi_path *path = container_of(user, struct scsi_path, user);
@@ -88,6 +95,7 @@ void scsi_paths_init(struct scsi_paths *paths, struct scsi_deferred_errors *erro
 		*path = (struct scsi_path){.paths = paths,
 					   .user = {.link_down = on_link_down,
 						    .attention = on_attention,
+						    .doubt = on_doubt,
 						    .has_alternative = has_alternative,
 						    .has_other_link = has_other_link}};
 }

@@ -34,7 +34,7 @@ void routes_confirm(struct volume_queue *queue, struct route *route);
 
 /* swap_check.c */
 /* Before a request sends anything, if the volume has `swaps_silently`. */
-void swap_check_after_pause(struct volume_queue *queue);
+void swap_check_if_due(struct volume_queue *queue);
 /* For a piece that has ended ahead of its route's check. Its `done` runs again later. */
 void swap_check_keep(struct piece *piece, const struct block_result *result);
 /* Has those pieces sent again whose route has gone down, or is no longer used. */

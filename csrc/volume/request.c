@@ -144,8 +144,8 @@ static inline bool may_issue(const struct volume_request *request)
 void request_advance(struct volume_request *request)
 {
 	bool has_pieces = true;
-	if (unlikely(request->volume->args.swaps_silently))
-		swap_check_after_pause(request->queue);
+	if (unlikely(request->volume->args.swaps_silently | request->queue->doubted))
+		swap_check_if_due(request->queue);
 	while (likely(has_pieces) && may_issue(request))
 		has_pieces = piece_issue(request);
 	if (likely(request->pieces))

@@ -216,6 +216,12 @@ void volume_set_route(struct volume_queue *queue, uint32_t index, uint32_t rank)
 		health_route_up(queue, route);
 }
 
+static void on_doubt(void *user, uint32_t index)
+{
+	struct volume_queue *queue = user;
+	queue->doubted |= route_bit(&queue->routes[index]);
+}
+
 static bool is_mute(void *user, uint32_t index)
 {
 	const struct volume_queue *queue = user;
@@ -224,8 +230,8 @@ static bool is_mute(void *user, uint32_t index)
 
 void routes_init(struct volume_queue *queue)
 {
-	*queue->paths =
-		(struct block_paths){&queue->volume->args, queue, on_path_down, lost_writes_add, is_mute};
+	*queue->paths = (struct block_paths){&queue->volume->args, queue,   on_path_down,
+					     lost_writes_add,      is_mute, on_doubt};
 	for_each_route(route, queue) {
 		route->index = (uint32_t)(route - queue->routes);
 		list_init(&route->pieces);

@@ -4,6 +4,9 @@
  *
  * After a pause, each route is unconfirmed until the LUN has shown the same identity again. That takes one
  * command. Reads are sent right behind it, and their answers are kept until it has passed. All else waits.
+ *
+ * The same goes for a route that is doubted: its target has announced a change of some LUN, and the control
+ * plane has put off its probe.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -92,13 +95,17 @@ static bool send_check(struct volume_queue *queue, struct route *route)
 	return true;
 }
 
-void swap_check_after_pause(struct volume_queue *queue)
+void swap_check_if_due(struct volume_queue *queue)
 {
-	if (queue->pieces || queue->reactor->now - queue->active_at < LONGEST_TRUSTED_PAUSE)
+	bool has_paused = queue->volume->args.swaps_silently && !queue->pieces &&
+			  queue->reactor->now - queue->active_at >= LONGEST_TRUSTED_PAUSE;
+	uint8_t due = has_paused ? UINT8_MAX : queue->doubted;
+	if (!due)
 		return;
+	queue->doubted = 0;
 	queue->active_at = queue->reactor->now;
 	for_each_route(route, queue) {
-		if (!route->up || route->unconfirmed)
+		if (!(due & route_bit(route)) || !route->up || route->unconfirmed)
 			continue;
 		route->unconfirmed = true;
 		if (!send_check(queue, route))

@@ -54,6 +54,7 @@ struct volume_queue {
 	bool is_bypassed; /* it has a route, but other queues serve its requests for now; see forward.c */
 	/* A route that would be used is unconfirmed; and every such route takes reads meanwhile. */
 	bool confirming, reads_ahead;
+	uint8_t doubted;    /* the routes to confirm before the next request, whatever the pause */
 	uint64_t active_at; /* when it last sent a piece, or a route was confirmed */
 
 	uint32_t requests, pieces;

@@ -182,6 +182,11 @@ impl Link {
         op::link_set_listed_luns(&self.0, &count.try_into().unwrap_or(u32::MAX)).await
     }
 
+    /// Each volume on the link checks the identity of its LUN before its next request.
+    pub async fn doubt_luns(&self) -> Result<(), Error> {
+        op::link_doubt_luns(&self.0).await
+    }
+
     /// The next event, or why the link has closed. Abandoning the wait may lose an event.
     pub async fn watch(&self) -> Result<LinkEvent, Error> {
         let events = op::link_watch(&self.0).await?;

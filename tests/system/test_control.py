@@ -104,7 +104,7 @@ def connect(host, daemon):
         (b"\xff\x00\n", "no request that iserd knows"),
         (b'{"version":1,"request":"dance"}\n', "no request that iserd knows"),
         (b'{"version":99,"request":"status"}\n', "restart it"),
-        (b"x" * 4096, "at most 4096 bytes"),
+        (b"x" * 256 * 1024, "at most 262144 bytes"),
     ],
     ids=["binary", "unknown", "newer", "endless"],
 )

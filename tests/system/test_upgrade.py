@@ -3,6 +3,7 @@
 To cover more of the config, add to LUNS or EXPORTS. Each entry is written to and checked.
 """
 
+import json
 import re
 import signal
 
@@ -66,6 +67,28 @@ def test_a_target_keeps_its_data_identities_and_reservation(host, old, ending):
     assert scsi.registered_keys(fenced) == [0xA1] and fenced.write(0, DATA).status == scsi.CONFLICT
     assert scsi.reserve_out(holder, scsi.RELEASE, 0xA1, kind=scsi.EXCLUSIVE_ACCESS).status == GOOD
     assert fenced.write(0, DATA).status == GOOD
+
+
+def test_objects_join_an_upgraded_state_folder_and_outlast_a_rollback(host, old, ending):
+    target = Served(host)
+    target.add()
+    daemon = Daemon(host, str(target), export("data", target.url()), binary=old)
+    daemon.connect("data").pwrite(DATA, 0)
+    upgrade(daemon, ending)
+    daemon.command("lun", "add", TARGET, 2, "--path", host.scratch / "added", "--size", "1MiB")
+    daemon.command("export", "add", "added", target.url(lun=2), "--wait", "60s")
+    daemon.connect("added").pwrite(DATA, 0)
+    identities = [each["identity"] for each in daemon.status()["exports"]]
+    records = [json.loads(each.read_text()) for each in (daemon.state_dir / "objects").iterdir()]
+    assert [record["version"] for record in records] == [1, 1]
+
+    daemon.stop(ending)
+    daemon.binary = old
+    daemon.start()
+    assert daemon.connect("data").pread(len(DATA), 0) == DATA and list(daemon.paths()) == ["data"]
+    upgrade(daemon, ending)
+    assert [daemon.connect(name).pread(len(DATA), 0) for name in ("added", "data")] == [DATA, DATA]
+    assert [each["identity"] for each in daemon.status()["exports"]] == identities
 
 
 def test_names_with_capitals_keep_their_exports_and_sessions(host, old, ending):

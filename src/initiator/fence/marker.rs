@@ -29,7 +29,11 @@ const STOPPED: &str = "stopped";
 const EXTRA_SESSIONS: &str = "extra-sessions";
 /// The paths that may have writes on their way. The next daemon's exports may not have them all.
 const PATHS: &str = "paths";
-/// The name of that record while it lacks a path, because the disk has no room for a new list.
+/// What has changed since that list was written. A long list is not written anew for each path.
+const PATH_CHANGES: &str = "path-changes";
+/// A list of up to this many is written whole, and so is a longer one after this many changes.
+const FEW_PATHS: usize = 32;
+/// The name of the list while it lacks a path, because the disk has no room for a new list.
 const INCOMPLETE_PATHS: &str = "incomplete-paths";
 /// The disks that have lost a write, of which no client has been told. It outlasts a clean stop.
 const LOST_WRITES: &str = "lost-writes";
@@ -46,6 +50,18 @@ struct Run {
     knows_sources: bool,
 }
 
+/// Paths, each with whether it is now on the list.
+type PathChanges = Vec<(PathRecord, bool)>;
+
+fn apply(changes: &PathChanges, paths: &mut BTreeSet<PathRecord>) {
+    for (record, is_listed) in changes {
+        match is_listed {
+            true => paths.insert(record.clone()),
+            false => paths.remove(record),
+        };
+    }
+}
+
 /// What the marker should say.
 #[derive(Default)]
 struct Desired {
@@ -55,6 +71,8 @@ struct Desired {
     inherited: Vec<PathRecord>,
     /// Counts the changes of `paths`.
     generation: u64,
+    /// The paths that may have come or gone since the last save.
+    touched: BTreeSet<PathRecord>,
     lost_writes: Vec<LostWrite>,
     /// The daemon is stopping, so paths stay on record when their entries are dropped.
     is_frozen: bool,
@@ -66,6 +84,10 @@ struct Saved {
     is_running: bool,
     has_extra_sessions: bool,
     paths: BTreeSet<PathRecord>,
+    /// They are in `paths` already.
+    changes: PathChanges,
+    /// `paths` lacks nothing but the touched paths, so a record of those is enough.
+    takes_changes: bool,
     generation: u64,
     is_incomplete: bool,
     is_retrying: bool,
@@ -107,6 +129,7 @@ impl Drop for MarkerEntry {
             desired.paths.insert(self.record.clone(), count - 1);
         } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             desired.generation += 1;
+            desired.touched.insert(self.record.clone());
             runtime.spawn(save_in_background(self.files.clone()));
         }
     }
@@ -119,18 +142,54 @@ impl Files {
         inherited
     }
 
+    /// Saves only what has changed. Returns false if the whole list must be saved instead.
+    fn save_changes(&self, saved: &mut Saved) -> bool {
+        let mut desired = lock(&self.desired);
+        let (generation, touched) = (desired.generation, std::mem::take(&mut desired.touched));
+        let is_few = saved.changes.len() + touched.len() <= FEW_PATHS;
+        if !std::mem::take(&mut saved.takes_changes) || saved.paths.len() <= FEW_PATHS || !is_few {
+            return false;
+        }
+        let mut changes = saved.changes.clone();
+        for record in touched {
+            let is_listed = desired.paths.contains_key(&record);
+            if is_listed != saved.paths.contains(&record) {
+                changes.push((record, is_listed));
+            }
+        }
+        drop(desired);
+        if changes.len() > saved.changes.len()
+            && self.state.write(RUN, PATH_CHANGES, &changes).is_err()
+        {
+            return false;
+        }
+        apply(&changes, &mut saved.paths);
+        (saved.changes, saved.generation, saved.takes_changes) = (changes, generation, true);
+        true
+    }
+
+    /// If a crash leaves the old changes beside the new list, they remove only paths that have sent nothing yet.
+    fn write_list(&self, paths: &BTreeSet<PathRecord>, saved: &mut Saved) -> Written {
+        self.state.write(RUN, PATHS, paths)?;
+        self.state.remove(RUN, PATH_CHANGES)?;
+        saved.changes.clear();
+        Ok(())
+    }
+
     /// A full disk stops no export. The list is then marked incomplete, so the next daemon trusts no fence.
     fn save_paths(self: &Arc<Self>, saved: &mut Saved) -> Written {
-        let desired = lock(&self.desired);
-        let generation = desired.generation;
-        if saved.generation == generation {
+        let is_current = saved.generation == lock(&self.desired).generation;
+        if is_current || self.save_changes(saved) {
             return Ok(());
         }
+        let desired = lock(&self.desired);
+        let generation = desired.generation;
         let mut paths = BTreeSet::from_iter(self.inherited_in_quarantine(&desired));
+        let has_inherited = !paths.is_empty();
         paths.extend(desired.paths.keys().cloned());
         drop(desired);
         let is_unchanged = paths == saved.paths && !saved.is_incomplete;
-        if !is_unchanged && let Err(cause) = self.state.write(RUN, PATHS, &paths) {
+        if !is_unchanged && let Err(cause) = self.write_list(&paths, saved) {
             let is_listed = |new| saved.paths.iter().any(|old| old.is_same_session(new));
             if !saved.is_incomplete && !paths.difference(&saved.paths).all(is_listed) {
                 warn!("after a crash, every export would wait out its quarantine: {cause}");
@@ -147,7 +206,7 @@ impl Files {
             }
             return Ok(());
         }
-        (saved.paths, saved.generation) = (paths, generation);
+        (saved.paths, saved.generation, saved.takes_changes) = (paths, generation, !has_inherited);
         if std::mem::take(&mut saved.is_incomplete) {
             self.state.remove(RUN, INCOMPLETE_PATHS)?;
         }
@@ -186,13 +245,15 @@ impl UncleanMarker {
         let crashed = state.read::<Run>(RUN, RUNNING)?;
         let (complete, incomplete) = (state.read(RUN, PATHS)?, state.read(RUN, INCOMPLETE_PATHS)?);
         let has_list = complete.is_some();
-        let saved = Saved {
+        let mut saved = Saved {
             is_running: crashed.is_some(),
             has_extra_sessions: state.read::<Run>(RUN, EXTRA_SESSIONS)?.is_some(),
             is_incomplete: !has_list && incomplete.is_some(),
             paths: complete.or(incomplete).unwrap_or_default(),
+            changes: state.read(RUN, PATH_CHANGES)?.unwrap_or_default(),
             ..Saved::default()
         };
+        apply(&saved.changes, &mut saved.paths);
         let desired = Desired {
             inherited: Vec::from_iter(saved.paths.iter().filter(|_| saved.is_running).cloned()),
             lost_writes: state.read(RUN, LOST_WRITES)?.unwrap_or_default(),
@@ -234,6 +295,7 @@ impl UncleanMarker {
         let mut desired = lock(&files.desired);
         *desired.paths.entry(record.clone()).or_default() += 1;
         desired.generation += 1;
+        desired.touched.insert(record.clone());
         drop(desired);
         Some(Arc::new(MarkerEntry { files, record }))
     }
@@ -325,5 +387,41 @@ impl UncleanMarker {
             files.state.remove(RUN, EXTRA_SESSIONS)
         };
         save(self.files.clone(), unmark).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(number: usize) -> PathRecord {
+        PathRecord {
+            identity: number.to_string(),
+            export: number.to_string(),
+            path: String::new(),
+            initiator: String::new(),
+            quarantine: Duration::from_secs(3600),
+            port: None,
+            queue: 0,
+        }
+    }
+
+    #[tokio::test]
+    async fn after_each_save_the_next_daemon_would_find_exactly_the_paths_in_use() {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let state = StateDir::open(folder.path()).unwrap();
+        let marker = UncleanMarker::open(&state).unwrap();
+        let (mut entries, mut short_saves) = (BTreeMap::new(), 0);
+        // The list grows past the length that is written whole, and paths come back that have just left.
+        for number in (0..70).chain((0..70).rev().flat_map(|number| [number; 3])) {
+            if entries.remove(&record(number)).is_none() {
+                entries.insert(record(number), marker.add_path(record(number)));
+            }
+            marker.mark_running(false).await.unwrap();
+            let next = UncleanMarker::open(&state).unwrap().files.unwrap();
+            assert!(lock(&next.desired).inherited.iter().eq(entries.keys()));
+            short_saves += usize::from(state.file(RUN, PATH_CHANGES).exists());
+        }
+        assert!(short_saves > 100, "{short_saves}");
     }
 }

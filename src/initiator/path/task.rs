@@ -82,7 +82,7 @@ impl PathTask {
         let (id, session) = (self.id, self.session.clone());
         let mut checker = Checker::new(self.route.of(&self.invalidations.borrow().stops));
         loop {
-            let changed = session.changed();
+            let (changed, relisted) = (session.changed(), session.relisted());
             let state = session.state.borrow().clone();
             let counts = *self.invalidations.borrow_and_update();
             let is_up = state.up.is_some();
@@ -96,6 +96,7 @@ impl PathTask {
             if is_up && (result.disk().is_none() || nexus.as_ref().is_some_and(|on| on.was_reset)) {
                 session.relist();
             }
+            let is_ready = result.disk().is_some();
             let next = checker.next_check(Instant::now(), &result);
             if (self.reports.send(PathReport { id, result, nexus }).await).is_err() {
                 return;
@@ -103,6 +104,7 @@ impl PathTask {
             tokio::select! {
                 biased;
                 () = changed => {}
+                () = relisted, if !is_ready => {}
                 Ok(()) = self.invalidations.changed() => {}
                 () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
             }

@@ -270,10 +270,7 @@ impl<'a> Prober<'a> {
             other => other?,
         };
         info.identity = Identity::of(&info.inquiry, &names, &serial);
-        if info.inquiry.swaps_silently()
-            && info.ambiguity().is_none()
-            && !names.needs_serial(&info.inquiry)
-        {
+        if info.ambiguity().is_none() && !names.needs_serial(&info.inquiry) {
             self.identity_page = page;
         }
         Ok(())

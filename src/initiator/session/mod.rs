@@ -106,6 +106,8 @@ struct Signals {
     /// Notified whenever the state changes. Unlike a watch channel, it wakes its waiters in a fixed
     /// order, which the simulation needs to repeat a seed.
     changed: Notify,
+    /// Notified instead, for a change of LUNs that paths which are ready need not hear of yet.
+    relisted: Notify,
     relist: Notify,
     /// Each export that may have writes on the present link holds a receiver.
     link_users: watch::Sender<()>,
@@ -174,6 +176,11 @@ impl Session {
     /// Ready at the first change of the state after this call.
     pub(super) fn changed(&self) -> impl Future<Output = ()> {
         self.signals.changed.notified()
+    }
+
+    /// Like [`Self::changed`], for what only a path that is not ready must know at once.
+    pub(super) fn relisted(&self) -> impl Future<Output = ()> {
+        self.signals.relisted.notified()
     }
 
     /// Delays the next login, for up to a second, until the caller knows which of its writes on the

@@ -13,7 +13,7 @@ use tracing::{debug, info, warn};
 
 use super::channels::FirstChannel;
 use super::isid::IsidLease;
-use super::listing::{self, LISTING_WAIT};
+use super::listing::{self, LISTING_WAIT, Probers};
 use super::{
     AlternatePortal, LoginInfo, LoginNumber, Session, SessionLink, SessionState, Signals,
     Subscriber, log_out,
@@ -372,8 +372,13 @@ impl SessionTask {
         Err(Failure::transient("a LUN has not answered"))
     }
 
-    /// With `must_notify`, users probe again even if the list of LUNs is the same.
-    fn publish(&self, up: &SessionLink, must_notify: bool) {
+    fn publish(&self, up: &SessionLink, probers: Probers) {
+        if probers == Probers::Waiting {
+            self.state
+                .send_modify(|state| (state.luns, state.up) = (up.luns.clone(), Some(up.clone())));
+            self.signals.relisted.notify_waiters();
+            return self.tell_fences(Some(up.clone()));
+        }
         self.update(|state| {
             let is_same = (state.up.as_ref())
                 .is_some_and(|old| (&old.luns, old.is_listed) == (&up.luns, up.is_listed));
@@ -381,7 +386,7 @@ impl SessionTask {
             if state.up.replace(up.clone()).is_none() && !self.signals.is_disabled() {
                 info!("path is up: {}", self.name);
             }
-            must_notify || !is_same
+            probers == Probers::All || !is_same
         });
     }
 
@@ -407,7 +412,7 @@ impl SessionTask {
             }
             Ok::<_, Failure>(())
         };
-        let publish = |up: &SessionLink, must_notify| self.publish(up, must_notify);
+        let publish = |up: &SessionLink, probers| self.publish(up, probers);
         let reason = tokio::select! {
             biased;
             requested = logout_request => match requested {

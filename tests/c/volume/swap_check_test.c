@@ -123,6 +123,35 @@ static void a_check_that_is_lost_is_no_pass(void **state)
 	expect_both_to_wait_for_a_probe(1);
 }
 
+/* On any target, and while another request is in flight. */
+static void a_doubted_route_is_checked_once_before_its_next_write(void **state)
+{
+	(void)state;
+	struct iserd_volume_args args = volume_rig_args(512);
+	rig = volume_rig_create(&args);
+	volume_set_identity_page(&rig->volume.queue, 0, own_page, sizeof own_page);
+	volume_rig_submit(rig, &reading, BLOCK_READ, 0, 512, rig->peer.arena.base);
+	scsi_link_doubt_luns(&rig->links[0].link);
+	assert_null(find_pending(SCSI_INQUIRY));
+	volume_rig_submit(rig, &writing, BLOCK_WRITE, 512, 512, rig->peer.zeroes);
+	assert_null(find_pending(SCSI_WRITE_10));
+	inquiry = find_pending(SCSI_INQUIRY);
+	answer_inquiry(own_page);
+	assert_int_equal(volume_rig_serve(rig, 0), 2);
+	assert_ended(&reading, 0);
+	assert_ended(&writing, 0);
+
+	volume_rig_submit(rig, &writing, BLOCK_WRITE, 512, 512, rig->peer.zeroes);
+	assert_int_equal(volume_rig_serve(rig, 0), 1);
+	scsi_link_doubt_luns(&rig->links[0].link);
+	volume_rig_submit(rig, &writing, BLOCK_WRITE, 512, 512, rig->peer.zeroes);
+	volume_rig_submit(rig, &reading, BLOCK_READ, 0, 512, rig->peer.arena.base);
+	inquiry = find_pending(SCSI_INQUIRY);
+	volume_rig_run(rig, 0, find_pending(SCSI_READ_10));
+	answer_inquiry(other_page);
+	expect_both_to_wait_for_a_probe(0);
+}
+
 #define swap_test(name) cmocka_unit_test_setup_teardown(name, start, stop)
 
 int main(void)
@@ -136,6 +165,7 @@ int main(void)
 		swap_test(so_is_its_late_answer),
 		swap_test(a_check_that_fails_is_no_pass),
 		swap_test(a_check_that_is_lost_is_no_pass),
+		cmocka_unit_test_teardown(a_doubted_route_is_checked_once_before_its_next_write, stop),
 	};
 	return cmocka_run_group_tests(tests, NULL, NULL);
 }
