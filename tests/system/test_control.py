@@ -7,8 +7,9 @@ import signal
 import socket
 
 import pytest
-from harness import INITIATOR, TARGET, MiB, fio, wait_until
+from harness import INITIATOR, ROOT, TARGET, MiB, fio, wait_until
 from harness.daemon import BINARY, Daemon, export, table
+from harness.machine import free_port
 from harness.pairings import serve
 from harness.proxy import Proxy
 from harness.served import Served
@@ -193,3 +194,15 @@ def test_systemd_hears_of_the_start_a_failed_reload_and_the_stop(host):
     assert re.match(rb"READY=1\nSTATUS=The last reload failed: .*nonsense", manager.recv(4096))
     assert daemon.stop() == 0
     assert manager.recv(4096) == b"STOPPING=1\n"
+
+
+def test_the_manuals_exchanges_are_answered_as_it_says(host):
+    daemon = Daemon(host)
+    portal = f"iscsi://{host.address}:{free_port()}"
+    daemon.command("target", "add", "iqn.2026-01.com.example:store", "--listen", portal)
+    exchanges = re.findall(r"^> (.*\n)< (.*)", (ROOT / "docs/control.md").read_text(), re.MULTILINE)
+    assert len(exchanges) == 2
+    for request, answer in exchanges:
+        client = connect(host, daemon)
+        client.sendall(request.encode())
+        assert json.load(client.makefile()) == json.loads(answer)
