@@ -3,7 +3,6 @@
 import json
 import signal
 
-import nbd
 import pytest
 from harness import TARGET, MiB, fio, pattern, scaled, wait_until
 from harness.daemon import BINARY, Daemon, export, finish, is_done, start_write, table
@@ -12,6 +11,8 @@ from harness.pairings import against
 from harness.proxy import FLUSHES, Proxy, lister
 from harness.sick import MEDIUM_ERROR, SILENCE, SickTarget
 from test_alua import OPTIMIZED, STANDBY, Array
+
+import nbd
 
 DATA = pattern(4096)
 ENGINE = table("[engine]", reactors=2)
@@ -62,7 +63,7 @@ def urls(sick):
 
 @pytest.mark.parametrize(
     "keys",
-    scaled([], [{}, {"balance": "queue-depth", "queues": 2}]) + [{"queues": 2}, {"durability": "replay"}],
+    [*scaled([], [{}, {"balance": "queue-depth", "queues": 2}]), {"queues": 2}, {"durability": "replay"}],
     ids=str,
 )
 @against(*scaled(["tgt"], ["tgt", "own", "own-iwarp", "lio"]))
