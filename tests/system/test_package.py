@@ -72,20 +72,30 @@ def check_manuals(host, root):
         assert not shown.log
         return shown.out
 
-    commands = re.findall(r"^  (\w+)  ", iserd(host, "--help").out, re.MULTILINE)
-    commands.remove("help")
+    def commands_of(*words):
+        found = re.findall(r"^  (\w+)  ", iserd(host, *words, "--help").out, re.MULTILINE)
+        return [command for command in found if command != "help"]
+
+    commands = {command: commands_of(command) for command in commands_of()}
     assert {path.name for path in root.glob("usr/share/man/man1/iserd-*")} == {
-        f"iserd-{command}.1.gz" for command in commands
+        f"iserd-{command}{inner}.1.gz"
+        for command, inners in commands.items()
+        for inner in ["", *(f"-{each}" for each in inners)]
     }
     assert "doctor" in page("iserd") and "--secret-file" in page("iserd-discover")
+    assert "--wait" in page("iserd-export-add") and "preempt" in page("iserd-reservation")
     assert "replay_buffer" in page("iserd.toml") and "target-password" in page("nbdkit-iserd-plugin")
-    offered = host.run(f"""
-        . {root}/usr/share/bash-completion/completions/iserd
-        COMP_WORDS=(iserd '') COMP_CWORD=1
-        _iserd iserd '' iserd
-        echo "${{COMPREPLY[@]}}"
-    """)
-    assert {word for word in offered.out.split() if word[0] != "-"} == {*commands, "help"}
+
+    def offered(*words):
+        completed = host.run(f"""
+            . {root}/usr/share/bash-completion/completions/iserd
+            COMP_WORDS=(iserd {" ".join(words)} '') COMP_CWORD={len(words) + 1}
+            _iserd iserd '' {words[-1] if words else "iserd"}
+            echo "${{COMPREPLY[@]}}"
+        """)
+        return {word for word in completed.out.split() if word[0] != "-"}
+
+    assert offered() == {*commands, "help"} and offered("lun") == {*commands["lun"], "help"}
 
 
 def test_the_crate_has_what_a_build_needs_and_no_more(host):
