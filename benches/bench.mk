@@ -3,7 +3,7 @@
 # BENCHES chooses among the scripts; BENCH_ROUNDS and BENCH_SECONDS set the length of each comparison.
 # BENCH_LOGS names a folder in which to keep the logs.
 
-BENCHES ?= compare instructions verbs mounted queues scale fleet neighbours faults
+BENCHES ?= compare instructions verbs mounted queues scale fleet neighbours throttling faults
 
 build/bench/%: benches/%.c
 	@mkdir -p $(@D)
@@ -21,7 +21,7 @@ bench:
 BENCH_BUILD := $(if $(ISERD),,release)
 BENCH_BINARY := ISERD="$(or $(ISERD),$${CARGO_TARGET_DIR:-target}/release/iserd)"
 
-.PHONY: bench-counts bench-faults bench-mounted bench-neighbours bench-versus
+.PHONY: bench-counts bench-faults bench-mounted bench-neighbours bench-throttling bench-versus
 
 # Prints counts for each I/O over verbs, and changes no page.
 bench-counts: $(BENCH_BUILD) lab cards
@@ -38,6 +38,10 @@ bench-mounted: $(BENCH_BUILD) lab
 # A light client beside a flooding neighbour, and beside a hung one.
 bench-neighbours: $(BENCH_BUILD)
 	@$(BENCH_BINARY) benches/neighbours.py
+
+# How closely each limit is held, and what a neighbour gets meanwhile.
+bench-throttling: $(BENCH_BUILD)
+	@$(BENCH_BINARY) benches/throttling.py
 
 # One export's rates and depth, beside those of the binary that OLD names. It changes no page.
 bench-versus: $(BENCH_BUILD)

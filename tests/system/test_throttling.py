@@ -246,4 +246,5 @@ def test_linux_with_more_commands_than_a_limit_serves_in_time(guest, transport):
     daemon.reload(str(target))
     load.wait_progress()
     load.stop()
+    assert guest.run(f"cat /sys/block/$(basename {device})/device/iotmo_cnt").out.strip() == "0x0"
     assert len(daemon.lines("logged in to")) == 1
