@@ -15,8 +15,8 @@ use super::spec::{self, List, Quantity, TextOr};
 use super::throttle::{self, Throttle};
 use super::validation::{Place, Unique};
 use super::{
-    Invalid, LunMap, MAX_LUN, MAX_QUEUES, Naa, Network, Portal, TargetChap, Wwid, format_hex_id,
-    lun_map, network, parse_hex_id, parse_iscsi_name, target_chap, wwid,
+    Chap, Invalid, LunMap, MAX_LUN, MAX_QUEUES, Naa, Network, Portal, TargetChap, Wwid,
+    format_hex_id, lun_map, network, parse_hex_id, parse_iscsi_name, target_chap, wwid,
 };
 use crate::text::{escape_path, quote};
 
@@ -55,7 +55,15 @@ impl Target {
     /// Who is kept out, and why, if the daemon started without some of the target's secrets.
     pub fn why_closed(&self) -> Option<String> {
         let cause = |whom: &str, chap: &Option<TargetChap>| {
-            Some(format!("closed{whom}: {}", chap.as_ref()?.why_unusable()?))
+            let chap = chap.as_ref()?;
+            let (which, cause) = match chap.current.why_unusable() {
+                Some(cause) => ("", cause),
+                None => (
+                    " for the old secret",
+                    chap.accepted().find_map(Chap::why_unusable)?,
+                ),
+            };
+            Some(format!("closed{whom}{which}: {cause}"))
         };
         let own = self.allow.iter().filter(|allow| allow.chap != self.chap);
         let own = own.filter_map(|allow| cause(&format!(" to {}", allow.initiator), &allow.chap));

@@ -43,11 +43,6 @@ impl TargetChap {
     pub fn is_current(&self, proved: &Chap) -> bool {
         self.current.initiator == proved.initiator
     }
-
-    /// Why some of the accepted credentials cannot be used.
-    pub fn why_unusable(&self) -> Option<&str> {
-        self.accepted().find_map(Chap::why_unusable)
-    }
 }
 
 pub(super) fn validate(table: Field<Table<spec::Chap, spec::WithOld>>) -> Option<TargetChap> {

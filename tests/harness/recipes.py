@@ -17,3 +17,9 @@ def blocks(heading, replace=None):
     # In one pass, so that no value is taken for an example.
     examples = re.compile("|".join(map(re.escape, sorted(replace, key=len, reverse=True))))
     return [examples.sub(lambda match: str(replace[match[0]]), block) for block in found]
+
+
+def run(daemon, script, **options):
+    """Runs a block on the daemon's machine, where `iserd` then talks to that daemon."""
+    command = f'iserd() {{ {daemon.binary} "$@" --config {daemon.config}; }}\n'
+    return daemon.machine.run(command + script, **options)

@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 from harness import INITIATOR, TARGET, MiB, fio, recipes, wait_until
-from harness.daemon import BINARY, MUTUAL, Chap, Daemon, export
+from harness.daemon import MUTUAL, Chap, Daemon, export
 from harness.kernel import OpenIscsi
 from harness.raw import Raw
 from harness.served import Served
@@ -89,7 +89,7 @@ def test_a_missing_old_secret_keeps_out_only_those_who_have_it(host):
     daemon = Daemon(host, str(served))
     Raw(host, served).login(chap=NEW)
     assert Raw(host, served, isid=2).try_login(chap=OLD) == UNAVAILABLE
-    assert "cannot read" in daemon.status()["targets"][0]["last_error"]
+    assert daemon.status()["targets"][0]["last_error"].startswith("closed for the old secret")
 
 
 class Recipe:
@@ -113,18 +113,13 @@ class Recipe:
         steps = recipes.blocks("Change a secret", examples)
         self.make, self.table, self.for_iserd, self.for_open_iscsi, self.list, self.drop = steps
 
-    @staticmethod
-    def run(daemon, script, check=True):
-        command = f'iserd() {{ {BINARY} "$@" --config {daemon.config}; }}\n'
-        return daemon.machine.run(command + script, check=check)
-
     def accept_both(self):
-        self.run(self.target, self.make)
+        recipes.run(self.target, self.make)
         self.served.keys |= tomllib.loads(self.table)
         self.target.reload(str(self.served))
 
     def users_of_old(self):
-        return self.run(self.target, self.list, check=False).out.count(INITIATOR)
+        return recipes.run(self.target, self.list, check=False).out.count(INITIATOR)
 
     def remove_old(self):
         del self.served.keys["chap"]["old"]
@@ -148,15 +143,15 @@ def test_the_recipe_changes_a_secret_under_load(host):
     with fio.Load(host, daemon.wait_up("data")) as load:
         recipe.accept_both()
         # A host that has yet to hear of the new secret gets back in.
-        recipe.run(target, recipe.drop)
+        recipes.run(target, recipe.drop)
         target.wait_log("logged in .* with the old secret")
         wait_until(both_paths_are_up, "both paths")
-        recipe.run(daemon, recipe.for_iserd)
+        recipes.run(daemon, recipe.for_iserd)
         load.wait_progress()
         assert recipe.users_of_old() == 2
 
         for left, scheme in ((1, "iscsi"), (0, "iser+tcp")):
-            recipe.run(target, recipe.drop.replace("iscsi://", f"{scheme}://"))
+            recipes.run(target, recipe.drop.replace("iscsi://", f"{scheme}://"))
             wait_until(both_paths_are_up, "a new login")
             assert recipe.users_of_old() == left
         recipe.remove_old()
@@ -175,7 +170,7 @@ def test_the_recipe_changes_open_iscsis_secret(guest):
         recipe.accept_both()
         guest.run("\n".join(update))
         # This is why the recipe has it log out.
-        recipe.run(target, recipe.drop)
+        recipes.run(target, recipe.drop)
         target.wait_log("logged in .* with the old secret")
         load.wait_progress()
     guest.run(recipe.for_open_iscsi)

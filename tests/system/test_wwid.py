@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 from harness import INITIATOR, SOAK, TARGET, MiB, fio, pattern, recipes, scsi, wait_until
-from harness.daemon import BINARY, Daemon, discover, export
+from harness.daemon import Daemon, discover, export
 from harness.kernel import OpenIscsi, mount_new_ext4
 from harness.lio import Lio
 from harness.machine import authority
@@ -118,6 +118,18 @@ def test_a_store_that_returns_waits_for_its_wwid(bench):
     wait_until(lambda: bench.lun()["wwid"] == wwid, "the store to be served")
 
 
+@pytest.mark.parametrize("is_its_own", [True, False])
+def test_reservations_stay_with_the_wwid(bench, is_its_own):
+    if not is_its_own:
+        bench.luns[1]["wwid"] = WWID
+    scsi.reserve(bench.restart(), 7)
+    if is_its_own:
+        bench.luns[1]["wwid"] = bench.lun()["wwid"]
+    else:
+        bench.luns[1]["path"] = shutil.copy(bench.path, bench.path.with_suffix(".copy"))
+    assert scsi.registered_keys(bench.restart()) == [7]
+
+
 class TargetcliLio(Lio):
     """A backstore with `write_back=false`, and with the names that targetcli gives."""
 
@@ -171,12 +183,11 @@ def test_a_mounted_file_system_moves_from_lio(guest):
     daemon.configure(config)
 
     with fio.Load(guest, f"{folder}/load", "--bs=32k", "--direct=1", size=8 * MiB) as load:
-        commands = f'iserd() {{ {BINARY} "$@" --config {daemon.config}; }}\n'
         if not SOAK:
             # targetcli starts slowly under emulation, so here the harness does its work.
             lio.stop()
-            commands += "targetcli() { :; }\n"
-        guest.run(commands + move, name="move", timeout=300)
+            move = "targetcli() { :; }\n" + move
+        recipes.run(daemon, move, name="move", timeout=300)
         lio.started = False
         daemon.wait_log("logged in", 2, timeout=120)
         load.wait_progress()

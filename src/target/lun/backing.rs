@@ -17,7 +17,7 @@ use super::identity::{StoreRecord, file_fingerprint, random};
 use super::image;
 use super::shrinkage::{self, whole_blocks};
 use crate::blocking;
-use crate::config::Lun;
+use crate::config::{Lun, Naa};
 use crate::engine::LunArgs;
 use crate::state::StateDir;
 use crate::text::{escape_path, format_size};
@@ -331,6 +331,17 @@ impl BackingStore {
     /// What to record for a store of `size` bytes of which only the first `intact` are left.
     pub fn shrinkage(&self, size: u64, intact: u64) -> Option<StoreRecord> {
         Some(self.record.as_ref()?.with_size(size).shrunk_to(intact))
+    }
+
+    /// The name under which its reservations are saved. A `wwid` alone outlasts the generated serial
+    /// number, but setting it to the WWID that the disk has already must not lose them.
+    pub fn reservations_key(&self) -> String {
+        match (&self.config.serial, &self.config.wwid) {
+            (None, Some(wwid)) if wwid.naa != Naa::of_serial(&self.serial) => {
+                format!("wwid-{}", wwid.naa)
+            }
+            _ => self.serial.clone(),
+        }
     }
 
     /// Whether its data outlives the daemon.

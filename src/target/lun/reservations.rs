@@ -1,6 +1,6 @@
 //! Persistent reservations in the state folder. A restart of the daemon is no power loss, so all of them
 //! are kept. Those without APTPL count only during the boot that made them.
-//! Records are keyed by serial number, so that they stay with the disk, and no other disk inherits them.
+//! Records are keyed by serial number or WWID, so that they stay with the disk, and no other disk inherits them.
 
 use serde::{Deserialize, Serialize};
 
@@ -34,39 +34,39 @@ impl ReservationsRecord {
     }
 }
 
-pub fn load(state: &StateDir, serial: &str) -> Result<Option<Reservations>, StateError> {
+pub fn load(state: &StateDir, key: &str) -> Result<Option<Reservations>, StateError> {
     // A cluster must be able to fence a node even when the state folder's disk is full.
     state.set_room_aside();
-    if let Some(mut saved) = state.read::<ReservationsRecord>(WITH_APTPL, serial)? {
+    if let Some(mut saved) = state.read::<ReservationsRecord>(WITH_APTPL, key)? {
         saved.reservations.through_power_loss = true;
         if !saved.is_from_this_boot() {
             saved.reservations.generation = 0;
         }
         return Ok(Some(saved.reservations));
     }
-    match state.read::<ReservationsRecord>(WITHOUT_APTPL, serial)? {
+    match state.read::<ReservationsRecord>(WITHOUT_APTPL, key)? {
         Some(saved) if !saved.is_from_this_boot() => {
             // If the removal fails, the next load ignores the record again.
-            let _ = state.remove(WITHOUT_APTPL, serial);
+            let _ = state.remove(WITHOUT_APTPL, key);
             Ok(None)
         }
         saved => Ok(saved.map(|saved| saved.reservations)),
     }
 }
 
-pub fn save(state: &StateDir, serial: &str, reservations: Reservations) -> Result<(), StateError> {
+pub fn save(state: &StateDir, key: &str, reservations: Reservations) -> Result<(), StateError> {
     let saved = ReservationsRecord {
         reservations,
         boot_id: boot_id(),
     };
     if saved.reservations.through_power_loss {
-        state.write_urgently(WITH_APTPL, serial, &saved)?;
+        state.write_urgently(WITH_APTPL, key, &saved)?;
         // The change is durable even if this removal fails, since the record above wins.
-        let _ = state.remove(WITHOUT_APTPL, serial);
+        let _ = state.remove(WITHOUT_APTPL, key);
         Ok(())
     } else {
-        state.write_urgently(WITHOUT_APTPL, serial, &saved)?;
-        state.remove(WITH_APTPL, serial)
+        state.write_urgently(WITHOUT_APTPL, key, &saved)?;
+        state.remove(WITH_APTPL, key)
     }
 }
 

@@ -264,7 +264,9 @@ impl LunSupervisor {
         let opening = self.run_unless_changed(move |state| {
             let backing = BackingStore::open(config, state, simulated)?;
             let state = state.filter(|_| backing.is_persistent());
-            let saved = state.map_or(Ok(None), |state| reservations::load(state, &backing.serial));
+            let saved = state.map_or(Ok(None), |state| {
+                reservations::load(state, &backing.reservations_key())
+            });
             Ok((backing, saved.map_err(io::Error::other)?))
         });
         let Some(opened) = opening.await else {
@@ -404,10 +406,10 @@ impl LunSupervisor {
     }
 
     async fn save_reservations(&self, served: &OpenLun, unsaved: Reservations) {
-        let serial = served.backing.serial.clone();
+        let key = served.backing.reservations_key();
         let saving = self.run_unless_changed(move |state| {
             let state = state.ok_or_else(|| io::Error::other("there is no state folder"))?;
-            reservations::save(state, &serial, unsaved).map_err(io::Error::other)
+            reservations::save(state, &key, unsaved).map_err(io::Error::other)
         });
         // The core offers them again until it is told the outcome.
         let Some(outcome) = saving.await else { return };
