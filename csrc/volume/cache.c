@@ -18,7 +18,8 @@ bool cache_needs_flush(const struct volume *volume)
 	/* Another queue may have learned of a cache sooner than this one. */
 	if (has_written && volume->member)
 		return true;
-	return cache_may_hold_writes(volume) && (has_written || !volume->args.read_only);
+	return cache_may_hold_writes(volume) &&
+	       (has_written || !(volume->args.read_only || volume->args.fenced));
 }
 
 void cache_flushed(const struct piece *piece)

@@ -116,17 +116,22 @@ static enum piece_action on_success(struct piece *piece)
 }
 
 /* A request takes each path down only once. If the path then passes its probe, the answer is about blocks. */
-static void probe(const struct piece *piece, enum block_probe probe)
+static bool take_down_once(const struct piece *piece, bool needs_start)
 {
 	struct volume_request *request = piece->request;
 	uint8_t *probed = request->origin == FROM_REPLAY ? &request->volume->journal.retries.probed
 							 : &request->retries.probed;
-	if (probe >= PROBE_FIRST && !(*probed & route_bit(piece->route))) {
-		*probed |= route_bit(piece->route);
-		block_path_invalidate(request->queue->paths, piece->route->index, probe == PROBE_AND_START);
-	} else if (probe != PROBE_NOT) {
-		routes_probe_meanwhile(request->queue, piece->route);
-	}
+	if (*probed & route_bit(piece->route))
+		return false;
+	*probed |= route_bit(piece->route);
+	block_path_invalidate(request->queue->paths, piece->route->index, needs_start);
+	return true;
+}
+
+static void probe(const struct piece *piece, enum block_probe probe)
+{
+	if (probe != PROBE_NOT && (probe < PROBE_FIRST || !take_down_once(piece, probe == PROBE_AND_START)))
+		routes_probe_meanwhile(piece->request->queue, piece->route);
 }
 
 static enum piece_action act_on_outcome(struct piece *piece, const struct block_result *result)
@@ -136,6 +141,10 @@ static enum piece_action act_on_outcome(struct piece *piece, const struct block_
 	if (outcome == BLOCK_DONE)
 		return on_success(piece);
 	if (outcome == BLOCK_RESEND)
+		return PIECE_RESEND;
+	/* The probe registers the path again, or finds that this host has been preempted. */
+	if (result->cause == ISERD_EXPORT_RESERVED && piece->request->volume->args.probes_conflicts &&
+	    take_down_once(piece, false))
 		return PIECE_RESEND;
 	bool is_flush_error = op == BLOCK_FLUSH && block_result_is_store_error(result);
 	if (outcome == BLOCK_FAILED)

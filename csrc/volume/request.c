@@ -85,6 +85,12 @@ static bool needs_other_queue(const struct volume_request *request)
 	return !request->queue->best || (request->queue->is_bypassed && !request->retries.has_flush_error);
 }
 
+/* The target would refuse it too, but only while it has a reservation, and until the host is unfenced. */
+static inline bool is_fenced_off(const struct volume_request *request)
+{
+	return request->volume->args.fenced && block_op_modifies(request->op);
+}
+
 /* What keeps the request from sending, or else ISERD_AWAITS_TARGET. Sets `until` if time ends that wait. */
 static inline enum iserd_request_state obstacle(const struct volume_request *request, uint64_t *until)
 {
@@ -96,6 +102,8 @@ static inline enum iserd_request_state obstacle(const struct volume_request *req
 	if (unlikely(request->volume->journal.is_incomplete) && request->origin != FROM_REPLAY &&
 	    (request->volume->journal.next || journal_forbids_read(request)))
 		return ISERD_AWAITS_REPLAY;
+	if (unlikely(is_fenced_off(request)))
+		return ISERD_AWAITS_PATH;
 	uint64_t expiry = block_op_modifies(request->op) ? in_doubt_expiry(request) : 0;
 	*until = max64(expiry, request->retries.not_before);
 	if (likely(*until <= queue->reactor->now))
@@ -236,6 +244,8 @@ static int reason_to_give_up(const struct volume_request *request)
 	const struct volume *volume = request->volume;
 	if (volume->closing)
 		return ESHUTDOWN;
+	if (is_fenced_off(request))
+		return EPERM;
 	if (!queue->best && !volume->member)
 		return queue->hold_expired || volume->args.refuse_waits ? EIO : 0;
 	if (!queue->best) {

@@ -242,7 +242,7 @@ impl Service {
         found.unwrap_or_else(|| name.to_owned())
     }
 
-    fn unknown(&self, name: &str) -> String {
+    pub fn unknown(&self, name: &str) -> String {
         let exports = self.context.initiator.exports();
         let remedy = near_miss(name, exports.iter().map(|(name, _)| &**name)).map_or_else(
             || "`iserd status` lists them".into(),

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 
-use super::Cli;
 use super::tool::Outcome;
+use super::{Cli, fence_agent};
 
 /// Completions would offer hidden commands too.
 fn public_commands() -> Command {
@@ -26,5 +26,7 @@ pub async fn write(folder: &Path) -> Outcome {
         clap_complete::generate_to(shell, &mut public_commands(), "iserd", folder)?;
     }
     clap_mangen::generate_to(public_commands(), folder)?;
+    let agent = clap_mangen::Man::new(fence_agent::Options::command());
+    agent.section("8").generate_to(folder)?;
     Ok(ExitCode::SUCCESS)
 }

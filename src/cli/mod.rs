@@ -5,10 +5,12 @@ mod control;
 mod demo;
 mod discover;
 mod doctor;
+mod fence_agent;
 mod manuals;
 mod objects;
 mod path;
 mod perf;
+mod reservation;
 mod run;
 mod session;
 mod status;
@@ -82,6 +84,9 @@ enum Command {
     /// Take paths out of use for maintenance, or bring them back
     #[command(subcommand)]
     Path(path::Command),
+    /// Show or change the persistent reservations on an export's LUN
+    #[command(subcommand)]
+    Reservation(reservation::Command),
     #[command(name = claim::COMMAND, hide = true)]
     HoldDevice {
         device: PathBuf,
@@ -101,6 +106,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    if fence_agent::is_invoked() {
+        return fence_agent::main();
+    }
     match usage::parse::<Cli>().command {
         Command::Run(file) => run::run(&file.config),
         Command::Check(file) => check::run(&file.config),
@@ -118,6 +126,7 @@ pub fn main() -> ExitCode {
         Command::Detach(named) => tool::run(named.change(Change::Detach)),
         Command::Session(command) => tool::run(session::run(command)),
         Command::Path(command) => tool::run(path::run(command)),
+        Command::Reservation(command) => tool::run(reservation::run(command)),
         Command::ShortenHold(socket) => tool::run(socket.change(Change::ShortenHold)),
         Command::DisconnectDevice { device } => tool::run(async {
             attach::disconnect(&device)?;

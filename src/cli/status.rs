@@ -136,6 +136,10 @@ fn export_table(table: &mut TextTable, exports: &[Export]) {
         limits(table, export.limits);
         own_problems(table, &export.health.problems);
         export.paths.iter().for_each(|each| path(table, each));
+        if let Some(it) = &export.registration {
+            let state = it.fenced.as_ref().map_or("up", |_| "fenced");
+            part(table, "key", state, &it.key.to_string());
+        }
         if let Some(it) = device {
             part(table, "device", it.state, &it.link);
             errors(table, it.state, &it.health, &it.last_error);

@@ -13,7 +13,7 @@ pub fn parse<T: Parser>() -> T {
     try_parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit())
 }
 
-fn try_parse<T: Parser>(arguments: &[OsString]) -> Result<T, Error> {
+pub fn try_parse<T: Parser>(arguments: &[OsString]) -> Result<T, Error> {
     let words = Vec::from_iter(arguments.iter().skip(1).map(|each| each.to_string_lossy()));
     for (word, number) in words.iter().zip(1..) {
         refuse_url_with_secret(word).map_err(|invalid| {

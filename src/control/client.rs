@@ -91,7 +91,7 @@ async fn attempt<T: DeserializeOwned>(socket: &Path, request: &Request) -> Attem
 /// Waits for its turn if the daemon has too many commands.
 pub async fn ask<T: DeserializeOwned>(socket: &Path, request: &Request) -> Answer<T> {
     let limit = match request {
-        Request::Change(_) => CHANGE_TIMEOUT,
+        Request::Change(_) | Request::Reservation(_) => CHANGE_TIMEOUT,
         Request::DisablePaths(paths) | Request::EnablePaths(paths) => {
             paths.wait()? + STATUS_TIMEOUT
         }

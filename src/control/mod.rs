@@ -7,6 +7,7 @@ pub mod client;
 pub mod health;
 pub mod limits;
 pub mod paths;
+pub mod reservation;
 pub mod server;
 pub mod sessions;
 pub mod status;
@@ -42,6 +43,8 @@ pub enum Request {
     Traffic,
     /// Answered with a [`sessions::DroppedSessions`].
     DropSessions(sessions::DropSessions),
+    /// Answered with a [`reservation::Report`]. It does not wait for changes, since a cluster fences with it.
+    Reservation(reservation::Request),
     /// Answered with a [`Done`].
     Change(Change),
     /// Answered with [`paths::ChangedPaths`], once they have drained.

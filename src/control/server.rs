@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::paths::{ChangedPaths, PathRequest};
+use super::reservation;
 use super::sessions::{DropSessions, DroppedSessions};
 use super::status::Status;
 use super::traffic::Traffic;
@@ -38,6 +39,10 @@ pub trait StatusSource: Clone + Send + Sync + 'static {
     fn status_of(&self, name: &str) -> impl Future<Output = Answer<Status>> + Send;
     fn objects(&self) -> impl Future<Output = Answer<Vec<Object>>> + Send;
     fn traffic(&self) -> impl Future<Output = Traffic> + Send;
+    fn reservation(
+        &self,
+        request: reservation::Request,
+    ) -> impl Future<Output = Answer<reservation::Report>> + Send;
     fn disable_paths(
         &self,
         paths: PathRequest,
@@ -114,6 +119,7 @@ async fn answer(
         Ok(Request::Status) => reply(stream, Ok(source.status().await)).await,
         Ok(Request::Traffic) => reply(stream, Ok(source.traffic().await)).await,
         Ok(Request::DropSessions(which)) => reply(stream, source.drop_sessions(which).await).await,
+        Ok(Request::Reservation(request)) => reply(stream, source.reservation(request).await).await,
         Ok(Request::Change(change)) => reply(stream, enqueue(&queue, change).await).await,
         Ok(Request::DisablePaths(paths)) => reply(stream, source.disable_paths(paths).await).await,
         Ok(Request::EnablePaths(paths)) => reply(stream, source.enable_paths(paths).await).await,

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::health::{Health, Part, Problem};
 use super::limits::{Limits, Statistics};
+use super::reservation::Registration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -76,6 +77,9 @@ pub struct Export {
     pub read_only: bool,
     pub clients: u64,
     pub device: Option<Device>,
+    /// This host's, for persistent reservations. An earlier release's daemon sends none.
+    #[serde(default)]
+    pub registration: Option<Registration>,
     /// An earlier release's daemon sends none.
     #[serde(default)]
     pub socket: Option<Socket>,

@@ -104,6 +104,8 @@ pub fn volume_args<'a>(
         group: Default::default(),
         refuse_waits: 0,
         lost_write: 0,
+        fenced: 0,
+        probes_conflicts: 0,
         swaps_silently: disk.info.inquiry.swaps_silently().into(),
     };
     for path in paths {

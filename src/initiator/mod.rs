@@ -21,6 +21,7 @@ mod path;
 mod probe;
 mod reconciler;
 mod remote;
+mod reservation;
 mod session;
 mod spelling;
 mod srp;
@@ -48,6 +49,7 @@ pub use self::probe::Disk;
 pub use self::reconciler::Discovery;
 use self::reconciler::Reconciler;
 use self::remote::Context;
+use self::reservation::Registrations;
 use self::spelling::ProvenSpellings;
 pub use self::transport::{LoggedIn, Login};
 pub use self::view::{Device, Drain, Export, ExportState, PathStatus, PathView, View};
@@ -73,19 +75,22 @@ pub struct Service {
 impl Service {
     /// `buffer` is the memory for each remote target.
     pub fn new(local: LocalInitiator, buffer: u64, marker: UncleanMarker) -> Self {
-        Self::with_disabled(local, buffer, marker, DisabledPaths::default())
+        let (disabled, registrations) = Default::default();
+        Self::with_records(local, buffer, marker, disabled, registrations)
     }
 
-    fn with_disabled(
+    fn with_records(
         local: LocalInitiator,
         buffer: u64,
         marker: UncleanMarker,
         disabled: DisabledPaths,
+        registrations: Registrations,
     ) -> Self {
         let context = Arc::new(Context {
             local: Arc::new(local),
             buffer,
             marker,
+            registrations,
             disabled,
             in_doubt: Arc::default(),
             isids: Default::default(),
@@ -107,7 +112,8 @@ impl Service {
     ) -> Result<Self, StateError> {
         local.proven = ProvenSpellings::load(state)?;
         let (marker, disabled) = (UncleanMarker::open(state)?, DisabledPaths::load(state)?);
-        let service = Self::with_disabled(local, buffer, marker, disabled);
+        let registrations = Registrations::load(state)?;
+        let service = Self::with_records(local, buffer, marker, disabled, registrations);
         lock(&service.reconciler).names = Names::load(state)?;
         Ok(service)
     }

@@ -7,6 +7,7 @@ use tokio::sync::{OnceCell, watch};
 
 use super::fence::InDoubtTable;
 use super::maintenance::DisabledPaths;
+use super::reservation::Registrations;
 use super::session::{IsidLeases, Session};
 use super::view::View;
 use super::{Failure, LocalInitiator, UncleanMarker, lock};
@@ -20,6 +21,7 @@ pub struct Context {
     pub buffer: u64,
     pub marker: UncleanMarker,
     pub disabled: DisabledPaths,
+    pub registrations: Registrations,
     pub in_doubt: Arc<InDoubtTable>,
     pub isids: IsidLeases,
     /// Exports that have been removed. Each channel closes once its export can no longer write.

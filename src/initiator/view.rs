@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
+use super::reservation::PathsRequest;
 use super::session::Session;
 use crate::config::{self, Hold, LunAddress};
+use crate::control::reservation::Registration;
 use crate::engine::{RouteIndex, Volume};
 use crate::problem::Outage;
 use crate::proto::nbd;
@@ -128,6 +130,8 @@ pub struct View {
     pub outage: Outage,
     /// Another disk has taken the place of its own.
     pub swapped: bool,
+    /// This host's, for persistent reservations.
+    pub registration: Option<Registration>,
     /// A LUN is starting, or a path is about to be activated.
     pub(super) expects_path: bool,
 }
@@ -175,6 +179,7 @@ pub struct Export {
     /// Closes once the export is gone.
     pub view: watch::Receiver<View>,
     pub(super) users: Arc<()>,
+    pub(super) paths_requests: mpsc::Sender<PathsRequest>,
 }
 
 impl Export {

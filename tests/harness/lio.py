@@ -15,7 +15,8 @@ shopt -s nullglob
 if [[ ! -d {ROOT} ]]; then
     modprobe -a target_core_mod target_core_file iscsi_target_mod ib_isert
     mountpoint -q /sys/kernel/config || mount -t configfs configfs /sys/kernel/config
-    mkdir -p /etc/target/pr /etc/target/alua {ROOT}/iscsi
+    read -r database <{ROOT}/dbroot
+    mkdir -p "$database"/pr "$database"/alua {ROOT}/iscsi
 fi
 cd {ROOT}
 """

@@ -25,6 +25,8 @@ def test_the_package(host, tgt):
     check_maintainer_scripts(host, package)
 
     host.run([root / "usr/bin/iserd", "demo", "--once"])
+    # Pacemaker looks for its agents there.
+    assert 'name="fence_iserd"' in host.run([root / "usr/sbin/fence_iserd", "-o", "metadata"]).out
     (plugin,) = root.glob("usr/lib/*/nbdkit/plugins/nbdkit-iserd-plugin.so")
     size = host.run(["nbdkit", "-U", "-", plugin, tgt.start().url(), "--run", 'nbdinfo --size "$uri"'])
     assert int(size.out) == tgt.disk.size >= MiB
@@ -84,6 +86,7 @@ def check_manuals(host, root):
     }
     assert "doctor" in page("iserd") and "--secret-file" in page("iserd-discover")
     assert "--wait" in page("iserd-export-add") and "preempt" in page("iserd-reservation")
+    assert "--no-abort" in page("iserd-reservation-preempt") and "validate-all" in page("8 fence_iserd")
     assert "replay_buffer" in page("iserd.toml") and "target-password" in page("nbdkit-iserd-plugin")
 
     def offered(*words):

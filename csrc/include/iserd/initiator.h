@@ -112,6 +112,8 @@ struct iserd_volume_args {
 	uint8_t refuse_waits;     /* with no route, fail at once, because waiting cannot help */
 	uint8_t lost_write;       /* VOLUME_CREATE: an earlier volume left a deferred error unreported */
 	uint8_t swaps_silently;   /* another disk can take the LUN's place with no unit attention */
+	uint8_t fenced;           /* this host has been preempted, so no write may be sent */
+	uint8_t probes_conflicts; /* it is registered, so a reservation conflict may be only the path's */
 };
 
 #define ISERD_ROUTES 8

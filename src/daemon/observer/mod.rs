@@ -6,6 +6,7 @@
 mod named;
 mod paths;
 mod problems;
+mod reservation;
 mod status;
 mod traffic;
 
@@ -22,6 +23,7 @@ use self::status::{
 use crate::config::Object;
 use crate::control::Answer;
 use crate::control::paths::{ChangedPaths, PathRequest};
+use crate::control::reservation::{Report, Request};
 use crate::control::server::StatusSource;
 use crate::control::sessions::{DropSessions, DroppedSessions};
 use crate::control::status::{Export, Status};
@@ -135,6 +137,10 @@ impl StatusSource for Observer {
 
     async fn enable_paths(&self, request: PathRequest) -> Answer<ChangedPaths> {
         paths::enable(&self.initiator, request).await
+    }
+
+    async fn reservation(&self, request: Request) -> Answer<Report> {
+        self.run_reservation_request(request).await
     }
 
     async fn traffic(&self) -> Traffic {

@@ -103,6 +103,19 @@ fn of_lost_paths(view: &View) -> Option<Problem> {
     Some(problem)
 }
 
+fn of_fence(view: &View) -> Option<Problem> {
+    let fenced = view.registration.as_ref()?.fenced.as_ref()?;
+    Some(Problem {
+        cause: Cause::Fenced,
+        message: format!(
+            "writes fail, since {}; stop what uses the export, and then unfence this host or run `iserd reservation register`",
+            fenced.reason
+        ),
+        since: fenced.since,
+        until: None,
+    })
+}
+
 /// `awaits` is the state of the oldest request.
 fn stall(awaits: &str) -> (Cause, &'static str, &'static str) {
     const CHECK_TARGET: &str = "check the LUN's store on the target, and the target's load";
@@ -208,6 +221,7 @@ pub fn of_export(view: &View, stats: Option<&VolumeStats>) -> Vec<Problem> {
         }
     }
     problems.extend(lost);
+    problems.extend(of_fence(view));
     problems
 }
 

@@ -122,6 +122,7 @@ pub fn export_status(ExportReading { view, stats }: &ExportReading) -> status::E
         limits: view.config.options.throttle.into(),
         clients: stats.map_or(0, |stats| stats.clients),
         device: None,
+        registration: view.registration.clone(),
         socket: None,
         paths: Vec::from_iter(view.paths.iter().map(|path| path_status(path, stats))),
     }
@@ -146,6 +147,7 @@ pub fn missing_export(name: String, device: &DeviceState) -> status::Export {
         read_only: false,
         limits: Limits::default(),
         clients: 0,
+        registration: None,
         paths: Vec::new(),
     }
 }

@@ -4,6 +4,7 @@
 mod adoption;
 mod drain;
 mod publish;
+mod reservation;
 mod routes;
 
 use std::future::poll_fn;
@@ -17,12 +18,14 @@ use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{error, info};
 
+use self::reservation::Reserving;
 use super::Failure;
 use super::fence::{ExportedDisk, LostWrite, MarkerEntry, TargetPort, VolumeFences};
 use super::maintenance::DisabledSet;
 pub use super::path::HEAD_START;
 use super::path::{AdoptedDisk, Attempt, Nexus, Path, PathId, PathReport, PathSet, PathTask};
 use super::remote::Remote;
+use super::reservation::Registrar;
 use super::session::Session;
 use super::view::{Export, View};
 use crate::config::{self, LunAddress, MAX_PATHS};
@@ -106,6 +109,7 @@ struct ExportTask {
     lost_write: Option<LostWrite>,
     /// Their number never changes.
     queues: Vec<Queue>,
+    reserving: Reserving,
     view: watch::Sender<View>,
 
     // The sources of events.
@@ -133,6 +137,10 @@ pub fn start(remote: Arc<Remote>, desired: DesiredExport) -> Running {
         removed_routes: Vec::new(),
         predecessors: Vec::new(),
         lost_write: None,
+        reserving: Reserving::new(Registrar {
+            context: remote.context.clone(),
+            export: name.as_str().into(),
+        }),
         view: watch::Sender::new(View {
             config: desired.config.clone(),
             device: None,
@@ -140,6 +148,7 @@ pub fn start(remote: Arc<Remote>, desired: DesiredExport) -> Running {
             down_since: None,
             outage: Outage::default(),
             swapped: false,
+            registration: None,
             expects_path: false,
         }),
         reports: mpsc::channel(MAX_PATHS),
@@ -158,6 +167,7 @@ pub fn start(remote: Arc<Remote>, desired: DesiredExport) -> Running {
         export: Export {
             view: task.view.subscribe(),
             users: Arc::default(),
+            paths_requests: task.reserving.requests.0.clone(),
         },
         remote,
         plan,
@@ -245,6 +255,7 @@ impl ExportTask {
         let closed = volume.close();
         self.tasks.shutdown().await;
         self.attempt.shutdown().await;
+        self.reserving.close().await;
         self.drain_flushes.shutdown().await;
         self.set.paths.clear();
         self.view.send_modify(|view| view.paths.clear());
@@ -278,6 +289,7 @@ impl ExportTask {
             }
             () = sleep_until(self.next_update.unwrap_or_else(Instant::now)), if self.next_update.is_some() => {}
             () = self.fences_changed.notified() => {}
+            () = self.reserving.next_event() => {}
             Ok(()) = self.disabled.changed() => self.follow_disabled(),
             Some(Ok((id, outcome))) = self.drain_flushes.join_next() => self.handle_drain_flush(id, outcome),
             true = all_ended(&mut self.predecessors) => {}
@@ -351,6 +363,7 @@ impl ExportTask {
                 route,
                 invalidations: receiver,
                 reports: self.reports.0.clone(),
+                registrar: self.reserving.registrar.clone(),
             };
             PathIo {
                 drain: drain::Step::default(),
@@ -380,8 +393,11 @@ impl ExportTask {
         }
         self.set.learn_identity();
         self.record_paths().await;
+        self.apply_registration();
         self.poll_paths().await;
         self.update_routes().await;
+        self.keep_reservation_usable();
+        self.lend_paths();
         self.drain_routes().await;
         if let Some((fences, adopted)) = self.fences.as_mut().zip(self.set.adopted.as_ref())
             && let Some(pause) = fences.update(exported(&self.set.config, adopted)).await

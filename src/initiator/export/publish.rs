@@ -5,14 +5,14 @@ use tracing::{info, warn};
 
 use super::{ExportTask, PathIo, drain};
 use crate::initiator::limits::can_trim;
-use crate::initiator::path::{AdoptedDisk, Path};
+use crate::initiator::path::{AdoptedDisk, Path, PathState};
 use crate::initiator::view::{Device, PathStatus, PathView, View};
 use crate::problem::Outage;
 use crate::text::format_size;
 
 impl ExportTask {
     /// Lower is better. `None` if the path cannot be used.
-    fn preference(&self, path: &Path<PathIo>) -> Option<impl Ord + use<>> {
+    pub(super) fn preference(&self, path: &Path<PathIo>) -> Option<impl Ord + use<>> {
         let route = path.io.route;
         let is_avoided = route.is_in(self.queues[route.queue].invalidations.avoided);
         Some((is_avoided, path.state.rank()?))
@@ -22,6 +22,7 @@ impl ExportTask {
         let others = (self.set.paths.iter()).filter(|it| it.io.route.queue == path.io.route.queue);
         match self.preference(path) {
             _ if path.is_disabled => PathStatus::Disabled,
+            None if path.state == PathState::Spare => PathStatus::Standby,
             None => PathStatus::Down,
             own if own == others.filter_map(|it| self.preference(it)).min() => PathStatus::Active,
             _ => PathStatus::Standby,
@@ -45,12 +46,13 @@ impl ExportTask {
             let route = path.io.route;
             (self.queues[route.queue].invalidations.sickness(route)).is_some()
         };
-        let mut routed = queues.iter().filter(|path| path.state.rank().is_some());
+        let routed = queues.iter().filter(|path| path.state.rank().is_some());
+        let mut routed = routed.peekable();
         PathView {
             address: first.address.clone(),
             state,
             drain: drain::progress(queues),
-            is_sick: is_partly_up && routed.all(is_sick),
+            is_sick: routed.peek().is_some() && routed.all(is_sick),
             route: first.io.route,
             problem: match is_partly_up {
                 true => queues.iter().find_map(why_lacking),
@@ -97,6 +99,7 @@ impl ExportTask {
                 device,
                 paths: by_address.map(|queues| self.view_of(queues)).collect(),
                 swapped: self.set.is_swapped(),
+                registration: self.reserving.registration.clone(),
                 expects_path: self.set.expects_path(),
             };
             new.follow(view);

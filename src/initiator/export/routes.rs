@@ -132,7 +132,7 @@ impl ExportTask {
     pub(super) fn volume_args(&self, disk: &Disk) -> VolumeArgs {
         let routed = (self.set.paths.iter()).filter(|path| path.state.rank().is_some());
         let disks = routed.filter_map(|path| path.probe.disk());
-        volume_args(disk, disks, &self.set.config)
+        (self.reserving).restrict(volume_args(disk, disks, &self.set.config))
     }
 
     /// This comes first in an update, since a new path may have been given the same route.

@@ -43,6 +43,8 @@ pub enum PathState {
     Blocked(String),
     AwaitingDisk,
     WrongSize(String),
+    /// Nothing is wrong with it, but it is yet to be registered, or the reservation admits only another path.
+    Spare,
     /// It is one of the volume's routes.
     Routed(Rank),
 }
@@ -59,7 +61,7 @@ impl PathState {
     pub fn problem(&self) -> Option<&String> {
         use PathState::*;
         match self {
-            Disabled | Connecting | SessionDown | AwaitingDisk | Routed(_) => None,
+            Disabled | Connecting | SessionDown | AwaitingDisk | Spare | Routed(_) => None,
             Failed(why) | NotReady(why) | Inactive(why) | WrongDisk(why) => Some(why),
             Unidentified(why) | Blocked(why) | WrongSize(why) => Some(why),
         }
@@ -77,6 +79,8 @@ pub struct Path<Io> {
     pub blocker: Option<String>,
     /// Input: a command has taken it out of use. What its LUN says then counts for nothing.
     pub is_disabled: bool,
+    /// Input: the state that persistent reservations leave it in, if it would otherwise be routed.
+    pub withheld: Option<PathState>,
     /// Output of [`PathSet::poll`].
     pub state: PathState,
     /// Output: the export's task is to ask the checker for another probe, and reset this.
@@ -116,6 +120,7 @@ impl<Io> PathSet<Io> {
             io: io(self.last_id),
             probe: ProbeResult::Unknown,
             blocker: None,
+            withheld: None,
             is_disabled: false,
             state: PathState::Connecting,
             wants_probe: false,

@@ -1,6 +1,8 @@
 //! The task that drives one path's [`Checker`], and reports each result to the export.
 
+use std::mem::replace;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
@@ -11,9 +13,15 @@ use super::checker::{Checker, CheckerAction, ProbeResult};
 use crate::config::LunAddress;
 use crate::engine::{RouteIndex, RouteInvalidations};
 use crate::initiator::Failure;
-use crate::initiator::probe::{Prober, find_lun};
+use crate::initiator::probe::{Disk, Prober, find_lun};
+use crate::initiator::reservation::Registrar;
 use crate::initiator::session::{Session, SessionLink};
 use crate::proto::scsi::LunId;
+
+/// An idle host gets no unit attention, and would not learn that it has been preempted.
+const REGISTRATION_POLL: Duration = Duration::from_secs(10);
+const REPROBE_PAUSE: Duration = Duration::from_millis(20);
+const REGISTRATION_RETRY: Duration = Duration::from_secs(2);
 
 /// The link and LUN on which a probe was answered: SCSI's I_T_L nexus.
 pub struct Nexus {
@@ -25,6 +33,8 @@ pub struct Nexus {
     pub was_reset: bool,
     /// With this, the core can check for a swapped disk by itself.
     pub identity_page: Vec<u8>,
+    /// Why the host's key could not be registered there.
+    pub unregistered: Option<String>,
 }
 
 pub struct PathReport {
@@ -42,9 +52,28 @@ pub struct PathTask {
     /// Those of the route's queue. Each notification asks for another check, even if the counts are the same.
     pub invalidations: watch::Receiver<RouteInvalidations>,
     pub reports: mpsc::Sender<PathReport>,
+    pub registrar: Registrar,
 }
 
 impl PathTask {
+    /// Has the nexus registered, if the host has a key for its disk. Returns when to check the path
+    /// again, which is soon if the LUN may now answer a probe differently.
+    async fn admit(&self, disk: &Disk, nexus: &mut Nexus, has_changed: bool) -> Option<Duration> {
+        let registration = self.registrar.of(&disk.info, &self.address);
+        registration.record()?;
+        let on = (self.registrar).nexus(&self.session, &nexus.link.link, nexus.lun);
+        let admitted = registration
+            .admit(&on, has_changed || nexus.was_reset)
+            .await;
+        nexus.was_reset |= on.has_met_attention();
+        nexus.unregistered = admitted.as_ref().err().map(Failure::to_string);
+        Some(match admitted {
+            Err(_) => REGISTRATION_RETRY,
+            Ok(is_new) if is_new || on.has_met_attention() => REPROBE_PAUSE,
+            Ok(_) => REGISTRATION_POLL,
+        })
+    }
+
     async fn check(
         &self,
         checker: &mut Checker,
@@ -71,6 +100,7 @@ impl PathTask {
         let nexus = Nexus {
             was_reset: prober.met_attention,
             identity_page: prober.identity_page,
+            unregistered: None,
             invalidations: self.route.of(&counts.counts),
             link,
             lun,
@@ -81,12 +111,13 @@ impl PathTask {
     pub async fn run(mut self) {
         let (id, session) = (self.id, self.session.clone());
         let mut checker = Checker::new(self.route.of(&self.invalidations.borrow().stops));
+        let mut admitted_at = self.route.of(&self.invalidations.borrow().counts);
         loop {
             let (changed, relisted) = (session.changed(), session.relisted());
             let state = session.state.borrow().clone();
             let counts = *self.invalidations.borrow_and_update();
             let is_up = state.up.is_some();
-            let (result, nexus) = match state.up {
+            let (result, mut nexus) = match state.up {
                 None if state.last_error.is_none() => (ProbeResult::Unknown, None),
                 None => (checker.handle_session_down(), None),
                 Some(link) => (self.check(&mut checker, link, counts).await)
@@ -97,7 +128,15 @@ impl PathTask {
                 session.relist();
             }
             let is_ready = result.disk().is_some();
-            let next = checker.next_check(Instant::now(), &result);
+            let mut next = checker.next_check(Instant::now(), &result);
+            if let Some((disk, nexus)) = result.disk().zip(nexus.as_mut()) {
+                let has_changed = replace(&mut admitted_at, nexus.invalidations) != admitted_at;
+                let pause = self.admit(disk, nexus, has_changed).await;
+                next = next
+                    .into_iter()
+                    .chain(pause.map(|it| Instant::now() + it))
+                    .min();
+            }
             if (self.reports.send(PathReport { id, result, nexus }).await).is_err() {
                 return;
             }

@@ -157,7 +157,7 @@ impl<Io> PathSet<Io> {
             Some(size) if size != found => PathState::WrongSize(format!(
                 "its size is {found} bytes, and on another path {size}"
             )),
-            Some(_) => PathState::Routed(rank),
+            Some(_) => path.withheld.clone().unwrap_or(PathState::Routed(rank)),
         }
     }
 

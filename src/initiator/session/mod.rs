@@ -17,9 +17,9 @@ use tokio::time::timeout;
 
 pub use self::isid::IsidLeases;
 use self::isid::SessionIndex;
-use super::lock;
 use super::spelling::Spelling;
 use super::transport::Scope;
+use super::{LocalInitiator, lock};
 use crate::config::{Portal, SessionOptions, TargetName};
 use crate::engine::{IoStats, Link, Rdma};
 use crate::problem::Outage;
@@ -225,6 +225,15 @@ impl Session {
     pub(super) fn is_respelled(&self) -> bool {
         let state = self.state.borrow();
         (state.spelling.as_ref()).is_some_and(|used| used.respells(&self.target))
+    }
+
+    /// SCSI's name for this end of an iSCSI session that has logged in.
+    pub(super) fn initiator_port(&self, local: &LocalInitiator) -> Option<String> {
+        let target = self.target.as_str();
+        let id = local.queue_session_id(&self.portal, target, self.index.0, self.queue);
+        let state = self.state.borrow();
+        let name = &state.spelling.as_ref()?.initiator;
+        Some(format!("{name},i,0x{}", hex::encode(id)))
     }
 
     /// Whether it has logged in under a name that this identity would not send.

@@ -11,6 +11,7 @@ mod lun;
 mod mode;
 mod outcome;
 mod quirks;
+pub mod reservation;
 
 pub use alua::{AccessState, PortGroups};
 pub use capacity::{BlockLimits, Capacity, Provisioning};
