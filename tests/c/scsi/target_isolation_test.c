@@ -449,32 +449,41 @@ static void add_session(uint8_t initiator)
 		expect_answer(id, TEST_UNIT_READY, SCSI_CHECK_CONDITION);
 }
 
-/* For ten seconds, each session has this many reads waiting for its LUN. Counts those that each got done. */
-static void flood(const uint16_t *ids, const uint32_t *depths, uint32_t blocks, uint32_t *done)
+/* One session's reads. */
+struct flood {
+	uint16_t lun;
+	uint32_t depth, done;
+};
+
+static uint32_t outstanding(void)
 {
-	struct client *last = client;
+	return client->session.task_count - client->session.free_count;
+}
+
+/* Keeps each session at its depth for ten seconds. */
+static void run_floods(struct flood *floods, size_t count, uint32_t blocks)
+{
 	for (uint32_t step = 0; step < 1000; step++) {
-		for (client = clients; client <= last; client++) {
-			size_t index = (size_t)(client - clients);
-			const struct target_session *session = &client->session;
-			for (; session->task_count - session->free_count < depths[index]; done[index]++)
-				send_command(ids[index], cdb_read(0, blocks));
-		}
+		for (size_t index = 0; index < count; index++)
+			for (client = &clients[index]; outstanding() < floods[index].depth;
+			     floods[index].done++)
+				send_command(floods[index].lun, cdb_read(0, blocks));
 		loop_advance(rig.reactor, 10 * MILLISECOND);
 	}
-	client = last;
-	for (size_t index = 0; clients + index <= last; index++)
-		done[index] -= clients[index].session.task_count - clients[index].session.free_count;
+	for (size_t index = 0; index < count; index++) {
+		client = &clients[index];
+		floods[index].done -= outstanding();
+	}
 }
 
 RIG_TEST(sessions_get_equal_parts_of_a_lun_s_limit)
 {
 	serve_limited(200, 0);
 	add_session(2);
-	uint32_t done[2] = {0};
-	flood((uint16_t[]){LIMITED, LIMITED}, (uint32_t[]){4, 200}, 1, done);
-	assert_in_range(done[0], 980, 1020);
-	assert_in_range(done[1], 980, 1020);
+	struct flood floods[] = {{LIMITED, 4, 0}, {LIMITED, 200, 0}};
+	run_floods(floods, ARRAY_SIZE(floods), 1);
+	assert_in_range(floods[0].done, 980, 1020);
+	assert_in_range(floods[1].done, 980, 1020);
 	assert_int_equal(count(SCSI_TASK_SET_FULL), 0);
 	struct iserd_lun_stats stats;
 	disk_lun_stats(luns[LIMITED]->lun, &stats);
@@ -487,10 +496,10 @@ RIG_TEST(an_initiator_s_limit_covers_all_its_sessions_and_no_other_s)
 	serve_limited(0, 0);
 	add_session(1);
 	add_session(2);
-	uint32_t done[3] = {0};
-	flood((uint16_t[]){HEALTHY, LIMITED, LIMITED}, (uint32_t[]){8, 8, 8}, 8, done);
-	assert_in_range(done[0] + done[1], 980, 1020);
-	assert_in_range(done[2], 980, 1020);
+	struct flood floods[] = {{HEALTHY, 8, 0}, {LIMITED, 8, 0}, {LIMITED, 8, 0}};
+	run_floods(floods, ARRAY_SIZE(floods), 8);
+	assert_in_range(floods[0].done + floods[1].done, 980, 1020);
+	assert_in_range(floods[2].done, 980, 1020);
 }
 
 RIG_TEST(a_limited_lun_leaves_the_window_and_the_buffers_to_the_others)
