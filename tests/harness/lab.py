@@ -46,6 +46,12 @@ def _image():
     return Path(found.stdout.strip())
 
 
+def kernel_module(release, name):
+    """The file of a module that the guests' image leaves out."""
+    (found,) = (_image().parent / f"linux-{release}/kernel").rglob(f"{name}.ko.xz")
+    return found
+
+
 def _take_slot(folder):
     """Returns a locked file, or None while other test runs have `MOST_GUESTS` guests running."""
     for number in range(MOST_GUESTS):

@@ -2,12 +2,13 @@
 
 import contextlib
 import re
+import shutil
 
 import pytest
-from harness import INITIATOR, MiB, wait_until
+from harness import INITIATOR, MiB, recipes, wait_until
 from harness.attached import FRONTENDS
 from harness.daemon import BINARY, Daemon, export, table
-from harness.lab import Guest, Unavailable
+from harness.lab import Guest, Unavailable, kernel_module
 from harness.machine import Host
 from harness.package import build_deb
 from harness.proxy import FLUSHES, WRITES, IscsiProxy
@@ -24,15 +25,11 @@ FUA, BUSY = 0x08, 0x08
 GAVE_UP = r"timed out\. (Terminating|Killing)|timed out, issuing|blocked for more than|Cannot finalize"
 IO_ERROR = r"I/O error|EXT4-fs error|Disk failure"
 
-LOGICAL_VOLUME = """
-    vgcreate vg /dev/iserd/data
-    lvcreate --name lv --size 32M vg
-    mkfs.ext4 -q /dev/vg/lv
-    mkdir /mnt/lv
-    echo '/dev/vg/lv /mnt/lv ext4 _netdev 0 2' >>/etc/fstab
-    systemctl daemon-reload
-    mount /mnt/lv
-"""
+LVM_RECIPE = "LVM on an attached device"
+EXAMPLE_URL = "iser://192.0.2.1/iqn.2026-01.com.example:store/1"
+# LIO makes this identity from that serial number.
+SERIAL = "a1b2c3d4e5f60718293a4b5c6"
+NAA = f"6001405{SERIAL}"
 
 
 @pytest.fixture(scope="module")
@@ -61,10 +58,10 @@ class Site:
         self.frontend = frontend
         self.system = System(lab.shared, System.new_disk(host.scratch / "system", installed))
         self.boot()
-        target = Served(host)
-        self.disk = target.add(1, 256 * MiB)
+        self.target = target = Served(host)
+        self.disk = target.add(1, 256 * MiB, wwid=f"naa.{NAA}")
         target.add(2, 256 * MiB)
-        Daemon(host, str(target))
+        self.server = Daemon(host, str(target))
         self.proxy = IscsiProxy(host, target, address=Guest.host_address)
         self.portal = f"iscsi://{self.proxy.address}:{self.proxy.port}/{target.name}"
         self.configure(data=1, mirror=2)
@@ -73,10 +70,12 @@ class Site:
         self.run("systemctl restart iserd")
         self.wait_for("test -b /dev/iserd/data -a -b /dev/iserd/mirror")
 
-    def configure(self, **luns):
-        keys = {"attach": True, "hold": HOLD, "frontend": self.frontend}
-        exports = (export(name, f"{self.portal}/{lun}", **keys) for name, lun in luns.items())
-        config = table("[initiator]", name=INITIATOR) + "".join(exports)
+    def export(self, name, lun):
+        return export(name, f"{self.portal}/{lun}", attach=True, hold=HOLD, frontend=self.frontend)
+
+    def configure(self, *sections, **luns):
+        exports = (self.export(name, lun) for name, lun in luns.items())
+        config = table("[initiator]", name=INITIATOR) + "".join([*sections, *exports])
         self.run(f"cat >/etc/iserd/iserd.toml <<'END'\n{config}END")
 
     def boot(self):
@@ -109,7 +108,17 @@ def site(request, host, lab, installed):
 
 
 def test_a_logical_volume_in_fstab_keeps_its_data_from_boot_to_boot(site):
-    site.run(f"{LOGICAL_VOLUME} echo first >/mnt/lv/file")
+    site.configure()
+    site.run("iserd reload")
+    config, create, grow = recipes.blocks(LVM_RECIPE, {EXAMPLE_URL: f"{site.portal}/1"})
+    site.configure(config + f'hold = "{HOLD}"\nfrontend = "{site.frontend}"\n')
+    site.run(f"{create} echo first >/mnt/lv/file")
+    if site.frontend == "nbd":
+        site.target.luns[1]["size"] = 512 * MiB
+        site.server.reload(str(site.target))
+        site.wait_for(f"[[ $(blockdev --getsize64 /dev/iserd/data) == {512 * MiB} ]]")
+        site.run(grow)
+        assert int(site.run("findmnt --noheadings --bytes --output SIZE /mnt/lv").out) > 400 * MiB
     site.power_off_cleanly()
 
     site.boot()
@@ -167,7 +176,7 @@ def test_a_deep_stack_that_systemd_knows_nothing_of_is_taken_down(site):
 
 @pytest.mark.parametrize("fault", ["refusing", "silent", "sick", "no daemon"])
 def test_power_off_does_not_wait_for_a_disk_that_is_gone(site, fault):
-    site.run(f"""{LOGICAL_VOLUME}
+    site.run(f"""{recipes.blocks(LVM_RECIPE)[1]}
         mkfs.ext4 -q /dev/iserd/mirror
         mount --mkdir /dev/iserd/mirror /mnt/plain
         echo unsynced | tee /mnt/lv/file /mnt/plain/file
@@ -221,3 +230,85 @@ def test_udev_and_detach_work_under_the_unit(site):
 
     site.run("systemctl stop holder; systemctl reload iserd")
     assert site.run("ls -A /dev/iserd").out == ""
+
+
+def test_links_follow_the_partitions_and_the_identity(site):
+    def links(device):
+        """Those that lead to it, but not the ones for what is on it."""
+        find = f"find -L /dev/iserd /dev/disk/by-id -samefile {device} 2>/dev/null || true"
+        return sorted(site.run(f"udevadm settle; {find}").out.split())
+
+    def partition(name, count):
+        site.run(f"printf ',8M\\n%.0s' $(seq {count}) | sfdisk --quiet --lock '/dev/iserd/{name}'")
+
+    scsi = [f"/dev/disk/by-id/scsi-3{NAA}", f"/dev/disk/by-id/wwn-0x{NAA}"]
+    own = [f"/dev/disk/by-id/iserd-naa.{NAA}", "/dev/iserd/data"]
+    node = site.run("realpath /dev/iserd/data").out.strip()
+    partition("data", 2)
+    assert links(node) == sorted(own + scsi)
+    assert links(f"{node}p2") == sorted(f"{each}-part2" for each in own + scsi)
+    partition("data", 1)
+    site.run("udevadm settle; ! compgen -G '/dev/iserd/*-part2' && ! compgen -G '/dev/disk/by-id/*-part2'")
+
+    # The same identity under the kernel's SCSI stack, with the names that udev's own rules give it.
+    shutil.copy(kernel_module(site.run("uname -r").out.strip(), "tcm_loop"), site.host.shared)
+    site.run(f"""
+        modprobe -a sd_mod target_core_file
+        insmod {site.host.shared}/tcm_loop.ko.xz
+        mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
+        store=/sys/kernel/config/target/core/fileio_0/disk
+        port=/sys/kernel/config/target/loopback/naa.5001405000000001/tpgt_1
+        mkdir -p $store $port/lun/lun_0
+        echo fd_dev_name=/root/disk,fd_dev_size={MiB} >$store/control
+        echo 1 >$store/enable
+        echo {SERIAL} >$store/wwn/vpd_unit_serial
+        echo naa.5001405000000002 >$port/nexus
+        ln -s $store $port/lun/lun_0/disk
+    """)
+    site.wait_for("test -b /dev/sda")
+    site.run(f"udevadm settle; udevadm trigger {node}")
+    assert (links("/dev/sda"), links(node)) == (scsi, own)
+    site.run("rm /sys/kernel/config/target/loopback/*/tpgt_1/lun/lun_0/disk")
+    assert links(node) == sorted(own + scsi)
+
+    # An export never shares its link with a partition.
+    site.configure(**{"data": 1, "data-part1": 2})
+    assert "is the name for a partition of /dev/iserd/data" in site.run("iserd reload").log
+    assert "/dev/iserd/data-part1" in links(f"{node}p1")
+    site.run("systemctl restart iserd")
+    site.wait_for("iserd status")
+    site.run(f"udevadm trigger --settle {node}p1")
+    assert site.run("blockdev --getsize64 /dev/iserd/data-part1").out == f"{256 * MiB}\n"
+
+    # A discovered export's name has a character that udev would replace.
+    site.configure()
+    site.run("iserd reload")
+    site.run("udevadm settle; ! compgen -G '/dev/iserd/*' && ! compgen -G '/dev/disk/by-id/*'")
+    portal = site.portal.rpartition("/")[0]
+    site.configure(table("[[discover]]", portal=portal, attach=True, frontend=site.frontend))
+    link = f"/dev/iserd/{site.target.name}%2F1-part1"
+    site.run(f"""iserd reload
+        udevadm wait {link}
+        mkfs.ext4 -q {link}
+        mkdir /mnt/one /mnt/two
+        echo '{link} /mnt/one ext4 _netdev 0 0' >>/etc/fstab
+        echo '{scsi[1]}-part1 /mnt/two ext4 _netdev 0 0' >>/etc/fstab""")
+    site.power_off_cleanly()
+    site.boot()
+    site.run("mountpoint /mnt/one; mountpoint /mnt/two")
+
+
+def test_a_socket_for_another_user_works_under_the_unit(host, lab, installed):
+    site = Site(host, lab, installed, "nbd")
+    socket = {"path": "/run/iserd/vm1.sock", "owner": "qemu", "group": "kvm", "mode": "0660"}
+    site.configure(export("vm1", f"{site.portal}/1", socket=socket))
+    connect = "perl -MIO::Socket -e '$s = IO::Socket::UNIX->new(shift) or die $!; read $s, $_, 8; print'"
+    site.run("useradd --system qemu")
+    for step in ("systemctl reload iserd", "systemctl restart iserd", "systemctl kill -s KILL iserd"):
+        site.run(step)
+        site.wait_for("systemctl is-active iserd && iserd status")
+        site.run("systemctl reload iserd")
+        assert site.run("stat -c '%U %G %a' /run/iserd/vm1.sock").out == "qemu kvm 660\n"
+        tries = (f"runuser -u qemu -- {connect} /run/iserd/{name}.sock" for name in ("vm1", "nbd", "control"))
+        ran = site.run("; ".join(f"{each} || true" for each in tries))
+        assert ran.out == "NBDMAGIC" and ran.log.count("Permission denied") == 2

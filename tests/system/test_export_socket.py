@@ -10,12 +10,13 @@ import subprocess
 import threading
 from types import SimpleNamespace
 
-import nbd
 import pytest
 from harness import MiB, pattern, scaled, wait_until
 from harness.daemon import Daemon, export
 from harness.rawnbd import GO, RawClient, option
 from harness.served import Served
+
+import nbd
 
 NOBODY = pwd.getpwnam("nobody")
 MAX_CLIENTS = 32
