@@ -1,26 +1,28 @@
 //! The devices of a `[[discover]]` section with `attach`. Each is made when its LUN is found, and removed
 //! when its LUN has gone and nothing uses it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{Instant, MissedTickBehavior, interval};
 use tracing::{debug, info};
 
 use super::Service;
 use crate::config::Frontend;
 use crate::initiator::ExportState;
 
-/// Nothing tells when a device's last user has gone.
 const REMOVAL_INTERVAL: Duration = Duration::from_secs(2);
+/// Nothing tells when a device's last user has gone, and each look starts a process.
+const PAUSE_WHILE_IN_USE: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 struct Followed {
     /// The exports that have been given a device. Each gets one once, so that `iserd detach` lasts.
     exports: BTreeSet<String>,
-    /// The names of their devices, and of those whose LUNs have gone since.
-    devices: BTreeSet<String>,
+    /// The names of their devices, and of those whose LUNs have gone since. Each has the time from which
+    /// its removal may be tried.
+    devices: BTreeMap<String, Instant>,
 }
 
 impl Service {
@@ -48,6 +50,10 @@ impl Service {
 
     async fn attach_found(&self, followed: &mut Followed) {
         let _changing = self.context.changing.lock().await;
+        // The shutdown may already have removed the other devices, and would leave a new one behind.
+        if self.context.powering_off.borrow().is_some() {
+            return;
+        }
         let mut wanted = self.context.initiator.discovered_to_attach();
         followed.exports.retain(|name| wanted.contains_key(name));
         wanted.retain(|name, _| !followed.exports.contains(name));
@@ -65,7 +71,7 @@ impl Service {
                     name.clone()
                 }
             };
-            followed.devices.insert(device);
+            followed.devices.insert(device, Instant::now());
             followed.exports.insert(name);
         }
     }
@@ -96,8 +102,10 @@ impl Service {
     }
 
     async fn remove_abandoned(&self, followed: &mut Followed) {
-        followed.devices.retain(|name| self.get(name).is_some());
-        let abandoned = followed.devices.iter().filter(|it| self.is_abandoned(it));
+        followed.devices.retain(|name, _| self.get(name).is_some());
+        let now = Instant::now();
+        let due = followed.devices.iter().filter(|(_, from)| **from <= now);
+        let abandoned = due.map(|(name, _)| name).filter(|it| self.is_abandoned(it));
         for name in Vec::from_iter(abandoned.cloned()) {
             let changing = self.context.changing.lock().await;
             if !self.is_abandoned(&name) {
@@ -110,7 +118,12 @@ impl Service {
                     // Its name may pass to a new disk at once.
                     followed.exports.remove(&export.unwrap_or(name));
                 }
-                Err(usage) => debug!("the LUN of {name} has gone, but {usage}"),
+                Err(usage) => {
+                    debug!("the LUN of {name} has gone, but {usage}");
+                    followed
+                        .devices
+                        .insert(name, Instant::now() + PAUSE_WHILE_IN_USE);
+                }
             }
             drop(changing);
             // A look at a device that is open takes seconds, and new LUNs must not wait for all of those.
