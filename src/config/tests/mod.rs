@@ -8,6 +8,7 @@ mod infiniband;
 mod objects;
 mod pasted;
 mod released;
+mod sockets;
 mod values;
 
 use std::path::Path;
