@@ -139,6 +139,12 @@ pub fn disconnect(device: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether the disk of this kernel name is a ublk device of that owner.
+pub fn is_ublk_of(owner: &str, disk: &str) -> bool {
+    let node = Node::at(disk.as_ref()).filter(|node| node.frontend == Frontend::Ublk);
+    node.is_some_and(|node| node.label().is_ok_and(|label| label.owner == owner))
+}
+
 /// The devices of that owner, by the names of their exports.
 fn devices_of(owner: &str) -> BTreeMap<String, (Node, Label)> {
     let mut found = BTreeMap::new();

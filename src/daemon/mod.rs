@@ -88,6 +88,8 @@ impl Daemon {
         }
         let engine = Engine::start(&config.engine).map_err(Error::Engine)?;
         let owner = format!("{:016x}", identity.isid_seed);
+        let this_daemon = owner.clone();
+        target::refuse_stores_on(move |disk| attach::is_ublk_of(&this_daemon, disk));
         let lowered_names = identity.lowered_names.clone();
         let local = LocalInitiator::new(engine.clone(), identity);
         let initiator = initiator::Service::with_state(local, config.initiator.buffer, &state)?;

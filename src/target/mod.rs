@@ -29,6 +29,7 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use self::listener::{Listener, ListenerKey};
+pub use self::lun::refuse_stores_on;
 use self::lun::{LunScope, LunSet};
 pub use self::prepare::PreparedTargets;
 use self::queues::Queues;

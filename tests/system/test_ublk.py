@@ -11,6 +11,7 @@ from harness.attached import LINK, SYSFS, Site, load_drivers
 from harness.daemon import Daemon, export, table
 from harness.doctor import doctor, has
 from harness.proxy import FLUSHES, WRITES, IscsiProxy
+from harness.served import Served
 
 UBLK = {"attach": True, "frontend": "ublk"}
 # The kernel gives a device at most one queue for each CPU.
@@ -183,3 +184,13 @@ def test_what_keeps_ublk_from_working_is_named(host, guest):
     guest.run(allow)
     site.daemon.command("attach", "data")
     assert has(doctor(guest, site.daemon.config)["ok"], "the ublk driver is loaded, and has")
+
+
+def test_a_daemon_refuses_a_store_on_its_own_device(host, guest):
+    site = Site(host, guest, **UBLK)
+    onward, folder = Served(guest), kernel.mount_new_ext4(guest, LINK)
+    onward.luns = {1: {"path": LINK, "read_only": True}, 2: {"path": f"{folder}/new", "size": MiB}}
+    onward.add(3, MiB)
+    site.daemon.reload(export("data", site.url, **UBLK), str(onward))
+    *refused, other = (lun["last_error"] for lun in site.daemon.status()["targets"][0]["luns"])
+    assert ["which this daemon has attached" in each for each in refused] == [True, True] and not other

@@ -14,8 +14,8 @@ use super::access::{cannot, exceeds_size_limit, lock, open_again, open_or_create
 use super::alignment::direct_unit;
 use super::block_device::{self, BlockDevice};
 use super::identity::{StoreRecord, file_fingerprint, random};
-use super::image;
 use super::shrinkage::{self, whole_blocks};
+use super::{image, own_devices};
 use crate::blocking;
 use crate::config::{Lun, Naa};
 use crate::engine::LunArgs;
@@ -130,6 +130,7 @@ impl BackingStore {
     }
 
     fn open_path(&mut self, path: &Path, state: Option<&StateDir>) -> io::Result<String> {
+        own_devices::check(path)?;
         let last = StoreRecord::load(state, path)?;
         let file = open_or_create(
             path,

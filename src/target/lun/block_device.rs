@@ -32,12 +32,23 @@ pub struct BlockDevice {
 impl BlockDevice {
     pub fn new(number: u64) -> Self {
         let (major, minor) = (major(number), minor(number));
-        let own = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
+        Self::at(format!("/sys/dev/block/{major}:{minor}").into())
+    }
+
+    fn at(own: PathBuf) -> Self {
         let disk = match own.join("partition").exists() {
             true => own.join(".."),
             false => own.clone(),
         };
         Self { own, disk }
+    }
+
+    /// The kernel's names of its disk, and of each disk that device-mapper or md has built that on.
+    pub fn disks(&self) -> Vec<String> {
+        let own = self.disk.canonicalize().map(|disk| sysfs::name(&disk));
+        let lower = sysfs::entries(self.disk.join("slaves")).into_iter();
+        let lower = lower.flat_map(|each| Self::at(each).disks());
+        own.into_iter().chain(lower).collect()
     }
 
     /// 0 if there is no such limit.

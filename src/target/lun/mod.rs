@@ -7,6 +7,7 @@ mod block_device;
 mod identity;
 mod image;
 mod inquiry;
+mod own_devices;
 mod reservations;
 mod shrinkage;
 mod status;
@@ -26,6 +27,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
 pub use self::identity::expect_new_store;
+pub use self::own_devices::refuse_stores_on;
 pub use self::status::{LunStatus, LunWatch};
 use self::supervisor::{DesiredLun, LunState, LunSupervisor};
 use crate::config;
