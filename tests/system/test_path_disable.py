@@ -204,6 +204,17 @@ def test_the_last_usable_path_needs_force(host, tgt):
     assert path(daemon, "enable", portal(proxies[1]), "--wait", "0", check=False).status == 1
 
 
+@pytest.mark.parametrize("keys", [{}, {"queues": 2}], ids=str)
+def test_when_all_paths_go_at_once_the_one_that_wrote_flushes_for_all(host, sick, urls, keys):
+    daemon = serve(host, export("data", *urls, **keys))
+    daemon.connect("data").pwrite(DATA, 0)
+    sick.script = lambda command: SILENCE if command.op in FLUSHES else None
+    command = disable_in_background(daemon, "--export", "data", "--force", "--wait", "20s")
+    (flush,) = wait_until(sick.waiting, "the flush")
+    flush.finish()
+    assert command.wait() == 0 and states(daemon) == ["disabled", "disabled"]
+
+
 def test_with_force_a_standby_group_is_activated(host, tgt):
     array = Array(host, tgt, OPTIMIZED, STANDBY)
     daemon = Daemon(host, export("data", *array.urls))

@@ -95,8 +95,8 @@ impl ExportTask {
 
     /// Takes the next step with each route that is being drained. The other routes have been set.
     pub(super) async fn drain_routes(&mut self) {
-        for index in 0..self.set.paths.len() {
-            let path = &mut self.set.paths[index];
+        let (mut unflushed, mut is_busy) = (Vec::new(), false);
+        for path in &mut self.set.paths {
             if !path.is_disabled || !path.io.drain.keeps_route() {
                 continue;
             }
@@ -111,14 +111,21 @@ impl ExportTask {
                 Ok(RouteDrain::Done) => Step::Fence(Ok(())),
                 Ok(RouteDrain::Lost) => Step::Fence(Err("the target may have lost them".into())),
                 Ok(RouteDrain::Unflushed) => {
-                    let id = path.id;
-                    (self.drain_flushes).spawn(async move { (id, volume.internal_flush().await) });
-                    Step::VolumeFlush
+                    path.io.drain = Step::OwnFlush;
+                    unflushed.push((path, volume));
+                    continue;
                 }
             };
-            if path.io.drain.keeps_route() {
-                self.update_at(Instant::now() + POLL);
-            }
+            is_busy |= path.io.drain.keeps_route();
+        }
+        // Another drain may yet flush those writes, and leave no path for a flush of the volume.
+        if is_busy {
+            return self.update_at(Instant::now() + POLL);
+        }
+        for (path, volume) in unflushed {
+            let id = path.id;
+            (self.drain_flushes).spawn(async move { (id, volume.internal_flush().await) });
+            path.io.drain = Step::VolumeFlush;
         }
     }
 
