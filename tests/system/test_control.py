@@ -152,6 +152,7 @@ def test_top_in_a_terminal_of_80_columns(host):
         ("EXPORT", 80),
         ("PATH", 80),
         ("SERVED", 80),
+        ("INITIATOR", 80),
     ]
     host.run([*tmux, "send-keys", "s"])
     wait_screen("by IOPS")
