@@ -34,6 +34,7 @@ def test_status_describes_both_roles(host):
     built_in = {"device": "built-in iWARP", "keys": "per-command", "fallback": None}
     well = {"healthy": True, "problems": []}
     unset = {"last_error": None, "source": None, **well}
+    unlimited = {"iops_limit": None, "bandwidth_limit": None}
     assert status["exports"] == [
         {
             "name": "data",
@@ -43,6 +44,8 @@ def test_status_describes_both_roles(host):
             "read_only": False,
             "clients": 1,
             "device": None,
+            "socket": None,
+            **unlimited,
             **well,
             "paths": [
                 {"url": target.url(), "state": "active", "rdma": built_in, **unset},
@@ -51,6 +54,7 @@ def test_status_describes_both_roles(host):
         }
     ]
     (served,) = status["targets"]
+    assert served["luns"][0].pop("wwid")
     assert served["luns"] == [
         {
             "lun": 1,
@@ -59,6 +63,7 @@ def test_status_describes_both_roles(host):
             "size": 64 * MiB,
             "block_size": 512,
             "last_error": None,
+            **unlimited,
             **well,
         }
     ]
