@@ -88,7 +88,7 @@ static bool needs_other_queue(const struct volume_request *request)
 /* The target would refuse it too, but only while it has a reservation, and until the host is unfenced. */
 static inline bool is_fenced_off(const struct volume_request *request)
 {
-	return request->volume->args.fenced && block_op_modifies(request->op);
+	return request->submitted_at < request->volume->unfenced_at && block_op_modifies(request->op);
 }
 
 /* What keeps the request from sending, or else ISERD_AWAITS_TARGET. Sets `until` if time ends that wait. */

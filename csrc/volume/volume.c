@@ -113,6 +113,7 @@ int volume_init(struct volume *volume, struct peer *peer, struct block_paths *pa
 {
 	volume->args = *args;
 	volume->was_writable = !args->read_only;
+	volume->unfenced_at = args->fenced ? FOREVER : 0;
 	volume->counts = &volume->own_counts;
 	volume->throttle = &volume->own_throttle;
 	cache_configure(volume, args->write_cache);
@@ -146,6 +147,16 @@ int volume_init(struct volume *volume, struct peer *peer, struct block_paths *pa
 	return 0;
 }
 
+static void set_fenced(struct volume *volume, bool is_fenced)
+{
+	struct volume_queue *queue = &volume->queue;
+	volume->unfenced_at = is_fenced ? FOREVER : queue->reactor->now;
+	/* A path would send the commands that it has queued, and repeat those that meet a busy LUN. */
+	for_each_route(route, queue)
+		if (is_fenced && route->up)
+			block_path_recall(queue->paths, route->index);
+}
+
 void volume_configure(struct volume *volume, const struct iserd_volume_args *args)
 {
 	struct iserd_volume_args old = volume->args;
@@ -156,6 +167,8 @@ void volume_configure(struct volume *volume, const struct iserd_volume_args *arg
 	volume->args.replay_size = old.replay_size;
 	volume->args.group = old.group;
 	volume->was_writable |= !args->read_only;
+	if (args->fenced != old.fenced)
+		set_fenced(volume, args->fenced);
 	cache_configure(volume, old.write_cache);
 	limits_configure(volume);
 	configure_throttle(volume);

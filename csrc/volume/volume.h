@@ -159,7 +159,8 @@ struct volume {
 	struct journal journal;
 	uint64_t warned_at;
 
-	bool was_writable; /* so clients may have been offered a disk that they can write to */
+	uint64_t unfenced_at; /* an earlier write is never sent; FOREVER while the host is fenced */
+	bool was_writable;    /* so clients may have been offered a disk that they can write to */
 	bool draining, closing, last_flush_sent;
 	struct volume_request last_flush;
 

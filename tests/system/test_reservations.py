@@ -209,6 +209,17 @@ def test_fencing_does_not_wait_for_a_change(host, target):
     pipe.write_text(config.read_text())
 
 
+def test_fencing_passes_over_a_mute_path(host, target):
+    victim, survivor = pair(host, target, proxy=IscsiProxy, path_timeout="5m")
+    mute = survivor.proxies[0]
+    mute.links[0].hold()
+    mute.seen.clear()
+    assert survivor.reservation("preempt", victim.key)["reservation"]["key"] == survivor.key
+    # The path's own check may have sent one too.
+    assert len(mute.commands(RESERVE_IN)) <= 2 and survivor.export_status()["paths"][0]["state"] != "down"
+    mute.links[0].release()
+
+
 def test_refusals_name_their_cause(host, tgt):
     proxy = ScriptedLun(host, tgt.start(), lambda it: INVALID_OPCODE if it.op == RESERVE_IN else None)
     daemon = Daemon(host, export("data", tgt.url(via=proxy)), export("again", tgt.url(), durability="replay"))

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::actions::Survey;
+use super::nexus::read_keys;
 use super::{DiskRegistration, LinkNexus};
 use crate::config::Durability;
 use crate::control::reservation::{Action, RegisteredKey, Report};
@@ -15,6 +17,7 @@ use crate::initiator::{Export, Failure};
 /// A cluster unfences a node as soon as it has booted, when its logins may still be under way.
 const PATH_TIMEOUT: Duration = Duration::from_secs(10);
 const PATH_POLL: Duration = Duration::from_millis(100);
+const PROMPT: Duration = Duration::from_secs(1);
 /// For an earlier command on the same disk.
 const TURN_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -26,6 +29,17 @@ pub struct LentPaths {
     /// Those that lead to it, best first.
     pub paths: Vec<LinkNexus>,
     pub is_identified: bool,
+}
+
+/// Otherwise each step of a fence would wait for a path that is connected but mute.
+async fn prompt_ones_first(paths: Vec<LinkNexus>) -> Vec<LinkNexus> {
+    let tried = paths.into_iter().map(|nexus| async {
+        let is_slow = timeout(PROMPT, read_keys(&nexus)).await.is_err();
+        (is_slow, nexus)
+    });
+    let mut tried = join_all(tried).await;
+    tried.sort_by_key(|(is_slow, _)| *is_slow);
+    Vec::from_iter(tried.into_iter().map(|(_, nexus)| nexus))
 }
 
 fn warnings(action: Action, before: Option<&Survey<LinkNexus>>, after: &Report) -> Vec<String> {
@@ -91,21 +105,21 @@ impl Export {
         if matches!(action, Action::Register { .. }) {
             self.check_key_can_be_kept(&lent)?;
         }
+        let _turn = match action {
+            Action::Show => None,
+            _ => Some(timeout(TURN_TIMEOUT, disk.commands.lock()).await.map_err(|_| {
+                Failure::transient("an earlier reservation command has not ended; check the target's store")
+            })?),
+        };
+        let paths = prompt_ones_first(self.borrow_paths().await?.paths).await;
         let mut before = None;
         if action != Action::Show {
-            let _turn = timeout(TURN_TIMEOUT, disk.commands.lock())
-                .await
-                .map_err(|_| {
-                    Failure::transient(
-                        "an earlier reservation command has not ended; check the target's store",
-                    )
-                })?;
-            before = disk.inspect(&lent.paths).await.ok();
+            before = disk.inspect(&paths).await.ok();
             // If the host has been preempted, its held writes must have failed before it registers again.
-            let paths = self.borrow_paths().await?.paths;
+            self.borrow_paths().await?;
             disk.perform(&paths, action).await?;
         }
-        let after = disk.inspect(&lent.paths).await;
+        let after = disk.inspect(&paths).await;
         self.borrow_paths().await?;
         let mut report = Report {
             export: self.view.borrow().config.name.clone(),

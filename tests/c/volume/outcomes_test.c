@@ -80,6 +80,58 @@ static void a_change_takes_the_path_down_and_says_what_it_needs(void **state)
 	}
 }
 
+static void a_conflict_has_a_registered_path_probed_once(void **state)
+{
+	(void)state;
+	struct iserd_volume_args args = volume_rig_args(512);
+	args.probes_conflicts = true;
+	struct volume_rig *rig = volume_rig_create(&args);
+	struct rig_request write;
+	volume_rig_submit(rig, &write, BLOCK_WRITE, 0, sizeof data, data);
+	for (int round = 0; round < 2; round++) {
+		assert_false(write.done);
+		struct scsi_command *command = volume_rig_pending(rig, 0);
+		command->status = SCSI_RESERVATION_CONFLICT;
+		volume_rig_answer(rig, 0, command);
+		loop_advance(rig->reactor, SECOND);
+		assert_int_equal(rig->invalidations, 1);
+		volume_rig_route(rig, 0, (uint8_t[8]){0});
+		loop_advance(rig->reactor, SECOND);
+	}
+	assert_ended(&write, EPERM);
+	volume_rig_destroy(rig);
+}
+
+static void no_write_from_before_the_end_of_a_fence_is_sent(void **state)
+{
+	(void)state;
+	struct iserd_volume_args args = volume_rig_args(512);
+	struct volume_rig *rig = volume_rig_create(&args);
+	struct rig_request sent, behind, during, read, after;
+	volume_rig_submit(rig, &sent, BLOCK_WRITE, 0, sizeof data, data);
+	volume_rig_submit(rig, &behind, BLOCK_WRITE, 0, sizeof data, data);
+	struct scsi_command *command = volume_rig_pending(rig, 0);
+	args.fenced = true;
+	volume_configure(&rig->volume, &args);
+	volume_rig_submit(rig, &during, BLOCK_WRITE, 4096, sizeof data, data);
+	volume_rig_submit(rig, &read, BLOCK_READ, 8192, 512, rig->peer.arena.base);
+	loop_advance(rig->reactor, MILLISECOND);
+	assert_ended(&during, EPERM);
+
+	args.fenced = false;
+	volume_configure(&rig->volume, &args);
+	command->status = SCSI_BUSY;
+	volume_rig_answer(rig, 0, command);
+	volume_rig_submit(rig, &after, BLOCK_WRITE, 4096, sizeof data, data);
+	loop_advance(rig->reactor, SECOND);
+	assert_int_equal(volume_rig_serve(rig, 0), 2);
+	assert_ended(&sent, EPERM);
+	assert_ended(&behind, EPERM);
+	assert_ended(&read, 0);
+	assert_ended(&after, 0);
+	volume_rig_destroy(rig);
+}
+
 /* A kick looks at every parked request. One for each refusal would take the core from other exports. */
 static void requests_that_pause_share_one_kick(void **state)
 {
@@ -116,6 +168,8 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(each_answer_has_its_error_and_its_number_of_tries),
 		cmocka_unit_test(a_change_takes_the_path_down_and_says_what_it_needs),
+		cmocka_unit_test(a_conflict_has_a_registered_path_probed_once),
+		cmocka_unit_test(no_write_from_before_the_end_of_a_fence_is_sent),
 		cmocka_unit_test(requests_that_pause_share_one_kick),
 	};
 	return cmocka_run_group_tests(tests, NULL, NULL);
