@@ -1,6 +1,7 @@
 //! A Unix socket for another user. It is made under a temporary name, and gets its own only once it has its
 //! owner, group and mode, and listens.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs::{self, Permissions};
@@ -9,6 +10,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Uid};
 use rustix::io::Errno;
@@ -78,6 +80,34 @@ fn file_at(path: &Path) -> io::Result<FileId> {
     fs::symlink_metadata(path).map(|found| (found.dev(), found.ino()))
 }
 
+/// The right to a name in a folder, however the folder is spelled. A socket that does not listen yet looks
+/// stale, so without this another export's could take its place, and get its owner.
+struct NameClaim((FileId, OsString));
+
+fn claimed_names() -> MutexGuard<'static, BTreeSet<(FileId, OsString)>> {
+    static NAMES: Mutex<BTreeSet<(FileId, OsString)>> = Mutex::new(BTreeSet::new());
+    NAMES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl NameClaim {
+    fn take(path: &Path) -> io::Result<Self> {
+        let folder = file_at(&path.with_file_name(".")).map_err(in_folder)?;
+        let name = (folder, path.file_name().unwrap_or_default().to_owned());
+        match claimed_names().insert(name.clone()) {
+            true => Ok(Self(name)),
+            false => Err(io::Error::other(
+                "another socket is being made there; give each export its own",
+            )),
+        }
+    }
+}
+
+impl Drop for NameClaim {
+    fn drop(&mut self) {
+        claimed_names().remove(&self.0);
+    }
+}
+
 /// Dropping it removes its file, unless another has taken that place. So it must be dropped where that
 /// may block.
 struct BoundFile {
@@ -100,6 +130,7 @@ impl BoundFile {
         let group = config.group.as_ref().map(group_id).transpose()?;
         let path = temporary_path(&config.path);
         make_folder(&path).map_err(in_folder)?;
+        let _claim = NameClaim::take(&path)?;
         remove_stale(&path)
             .map_err(|cause| path_is_taken(format!("at {}, {cause}", escape_path(&path))))?;
         let socket = super::unix_socket()?;

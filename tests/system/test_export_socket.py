@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import re
 import signal
 import socket
 import stat
@@ -155,11 +156,11 @@ def test_a_reload_changes_it_wholly_or_not_at_all(host, site):
         (site.export(2, "link", owner="nobody"), "a symbolic link is in the way"),
         (site.export(2, "file/vm2.sock"), "choose a folder that iserd can write to"),
         (site.export(2, "vm1.sock"), "is already used in line"),
-        (site.export(2, "alias/vm1.sock"), "another process listens there"),
+        (site.export(2, "alias/vm1.sock"), "another process listens|another socket is being made"),
         (site.export(2, daemon.control), "names the control socket"),
     ]:
         refused = daemon.reload(site.export(1), bad, check=False)
-        assert refused.status == 1 and cause in refused.log, refused.log
+        assert refused.status == 1 and re.search(cause, refused.log), refused.log
         wait_until(lambda: site.files() == before, "the refused reload's sockets to go")
     assert (site.folder / "file").read_text() == "kept" and (site.folder / "file").stat().st_uid == 0
     assert site.connect("vm2.sock").get_size() == MiB
@@ -194,6 +195,17 @@ def test_one_that_cannot_be_made_shows_in_status_and_comes_up_later(host, site):
     daemon.wait_log("export vm2 now listens")
     wait_until(daemon.is_healthy, "both sockets")
     assert [site.connect(file).get_size() for file in site.files()] == [MiB, 2 * MiB]
+
+
+def test_of_two_spellings_of_one_path_only_one_listens_and_with_its_own_owner(host, site):
+    site.folder.mkdir(parents=True)
+    (site.folder / "alias").symlink_to(".")
+    daemon = Daemon(host, site.export(1, "one.sock", owner=1), site.export(2, "alias/one.sock", owner=2))
+    for _ in range(scaled(3, 100)):
+        assert sorted(each["state"] for each in sockets(daemon).values()) == ["down", "up"]
+        assert site.connect("one.sock").get_size() == site.access("one.sock")[0] * MiB
+        daemon.stop()
+        daemon.start()
 
 
 @pytest.mark.parametrize("descriptors", [128, 1024])
