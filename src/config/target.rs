@@ -437,17 +437,20 @@ fn lun(lun: Field<spec::Lun>, ids: &mut Unique<u16>, taken: &mut Taken) -> Optio
 
 fn identity(lun: &Field<spec::Lun>, taken: &mut Taken) -> (Option<String>, Option<Wwid>) {
     let (serial_key, wwid_key) = (key!(lun.serial), key!(lun.wwid));
-    for (field, what) in [(&serial_key, "a serial number"), (&wwid_key, "a WWID")] {
-        if field.is_set() && !key!(lun.path).is_set() {
+    let needs_path = |field: &Place, what: &str| {
+        if !key!(lun.path).is_set() {
             field.error(
                 format!("a LUN in memory is blank at each start, so it cannot keep {what}"),
                 format!("remove `{}`, or add a `path`", field.name()),
             );
         }
-    }
-    let (wwid, implied) = wwid_key.parse(wwid::parse).unzip();
+    };
+    let wwid = wwid_key.parse(wwid::parse);
+    let (wwid, implied) = wwid.inspect(|_| needs_path(&wwid_key, "a WWID")).unzip();
+    let given = serial_key.parse(check_serial);
+    let given = given.inspect(|_| needs_path(&serial_key, "a serial number"));
     let (serial, serial_place): (_, &Place) = match serial_key.is_set() {
-        true => (serial_key.parse(check_serial), &serial_key),
+        true => (given, &serial_key),
         false => (implied.flatten(), &wwid_key),
     };
     let naa = match &wwid {
