@@ -33,7 +33,7 @@ struct route *routes_least_loaded(struct volume_queue *queue);
 void routes_confirm(struct volume_queue *queue, struct route *route);
 
 /* swap_check.c */
-/* Before a request sends anything, if the volume has `swaps_silently`. */
+/* Before a request sends anything, if the volume has `swaps_silently` or a route is doubted. */
 void swap_check_if_due(struct volume_queue *queue);
 /* For a piece that has ended ahead of its route's check. Its `done` runs again later. */
 void swap_check_keep(struct piece *piece, const struct block_result *result);

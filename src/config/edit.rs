@@ -12,7 +12,9 @@ use std::path::{Path, PathBuf};
 use super::added::{Added, Source, Surroundings};
 use super::claims::Claim;
 use super::validation::Findings;
-use super::{Allow, Config, Diagnostic, Export, Invalid, Object, ObjectName, Target, export};
+use super::{
+    Allow, Config, Diagnostic, Export, InitiatorId, Invalid, Object, ObjectName, Target, export,
+};
 use crate::text::{escape, near_miss};
 
 /// One line for each cause.
@@ -20,6 +22,7 @@ type Refusal = String;
 
 /// The export or target that a change concerns, as a whole.
 #[derive(PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Outcome {
     Export(String, Option<Export>),
     Target(String, Option<Target>),
@@ -218,6 +221,7 @@ impl Edit {
     pub fn remove(name: &ObjectName, config: &Config, added: &Added) -> Result<Self, Refusal> {
         let name = own_name(config, added, name)?;
         let kept = |target: &String| config.target(target).cloned();
+        let mut warnings = Vec::new();
         let outcome = match &name {
             ObjectName::Export { name } => Outcome::Export(name.clone(), None),
             ObjectName::Target { name } => Outcome::Target(name.clone(), None),
@@ -241,6 +245,12 @@ impl Edit {
                 let mut rest = kept(target);
                 if let Some(Target { allow, .. }) = &mut rest {
                     allow.retain(|entry| entry.initiator.to_string() != *name);
+                    if allow
+                        .iter()
+                        .any(|entry| entry.initiator == InitiatorId::Anyone)
+                    {
+                        warnings.push("it can still log in, since the target admits \"*\"".into());
+                    }
                 }
                 Outcome::Target(target.clone(), rest)
             }
@@ -250,7 +260,7 @@ impl Edit {
             name,
             object: None,
             outcome,
-            warnings: Vec::new(),
+            warnings,
             claims: Vec::new(),
         })
     }

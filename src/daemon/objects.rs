@@ -277,13 +277,13 @@ impl Daemon {
         sources: &mut Sources,
         name: ObjectName,
     ) -> Answer<Completion> {
-        let edit = Edit::remove(&name, &sources.config, &sources.added)?;
+        let mut edit = Edit::remove(&name, &sources.config, &sources.added)?;
         let name = &edit.name;
         if edit.differs {
             let message = format!("removed {name}");
             return self.make(sources, edit, message).await;
         }
-        let mut warnings = Vec::new();
+        let mut warnings = std::mem::take(&mut edit.warnings);
         match name {
             ObjectName::Export { name: export } if self.initiator.export(export).is_some() => {
                 return Err(format!(

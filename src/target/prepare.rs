@@ -54,7 +54,8 @@ impl Service {
             others.map(|(_, running)| &*running.config)
         };
         if lun.is_some() {
-            let all = Vec::from_iter(target.iter().chain(others().map(|other| &*other)));
+            let mut all = Vec::from_iter(others());
+            all.extend(&target);
             wwids::check(&all, self.state.clone()).await?;
         }
         // The targets on a listener share their reactors, so one stands for all.

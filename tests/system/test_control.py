@@ -45,6 +45,7 @@ def test_status_describes_both_roles(host):
             "clients": 1,
             "device": None,
             "socket": None,
+            "registration": None,
             **unlimited,
             **well,
             "paths": [

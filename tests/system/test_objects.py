@@ -166,6 +166,7 @@ def test_secrets_come_from_files_or_standard_input_and_are_never_shown(host):
     daemon.command("target", "add", TARGET, "--listen", portal, *flags)
     flags[-1].unlink()
     daemon.command("target", "allow", TARGET, "*")
+    assert "can still log in" in daemon.command("target", "deny", TARGET, OTHER).log
     daemon.command("lun", "add", TARGET, 1, "--path", "disk", "--size", "1MiB")
     add = ["export", "add", "a", f"{portal}/{TARGET}/1", "--user", ONE_WAY.user]
 
