@@ -267,6 +267,9 @@ impl Service {
             listener.close().await;
         }
         let targets = std::mem::take(&mut self.targets);
+        for name in targets.keys() {
+            self.watch.update(name.clone(), None);
+        }
         self.stop(targets, "iserd is stopping").await?;
         match self.is_changing {
             true => Err(Error::Abandoned),
