@@ -5,13 +5,13 @@ import hashlib
 import json
 import shlex
 
-import nbd
 import pytest
+
+import nbd
 
 from . import wait_until
 from .daemon import BINARY, Daemon, export
 from .proxy import Proxy
-
 
 SRP_SOURCES = ("127.0.0.10", "127.0.0.11")
 
@@ -38,7 +38,7 @@ def run_agent(host, **options):
 
 
 class Node(Daemon):
-    """Host `number`, whose key is that number. It has the export "data", with a path through each of `proxies`.
+    """Host `number`, with that key. Its export "data" has a path through each of `proxies`.
 
     `url` gives the LUN's URL through a proxy. With `paths`, only so many of them are configured at first.
     """

@@ -173,8 +173,10 @@ def test_a_lun_without_aptpl_is_registered_with_a_warning(host):
     assert "refuses APTPL" in registered.log and "registered as 0x1" in registered.out
 
 
-def test_a_reservation_outlives_the_path_that_holds_it(host, target):
-    node = Node(host, target, 1)
+@against("own", *scaled([], ["lio"]))
+def test_a_reservation_outlives_the_path_that_holds_it(host, peer):
+    peer.add()
+    node = Node(host, peer.start(), 1)
     node.reservation("register", "1")
     with fio.Load(host, node.uri("data"), depth=4) as load:
         # Only the holder's session may write under this type, so the reservation must follow the I/O.

@@ -180,6 +180,7 @@ impl ExportTask {
         let _ = request.send(LentPaths {
             disk: own.disk.as_ref().map(|(disk, _)| disk.clone()),
             paths: paths.into_iter().filter_map(|it| own.nexus(it)).collect(),
+            is_moving: !own.takeover.is_empty(),
             is_identified: (set.adopted.as_ref())
                 .is_some_and(|it| it.disk.info.unreadable.is_none()),
         });

@@ -29,6 +29,8 @@ pub struct LentPaths {
     /// Those that lead to it, best first.
     pub paths: Vec<LinkNexus>,
     pub is_identified: bool,
+    /// The reservation is being moved to one of them. Until then LIO refuses them all.
+    pub is_moving: bool,
 }
 
 /// Otherwise each step of a fence would wait for a path that is connected but mute.
@@ -72,10 +74,12 @@ impl Export {
         let deadline = Instant::now() + PATH_TIMEOUT;
         loop {
             let mut lent = self.borrow_paths().await?;
-            if let Some(disk) = lent.disk.take().filter(|_| !lent.paths.is_empty()) {
+            let is_late = Instant::now() >= deadline;
+            let is_ready = !lent.paths.is_empty() && (!lent.is_moving || is_late);
+            if let Some(disk) = lent.disk.take().filter(|_| is_ready) {
                 return Ok((disk, lent));
             }
-            if Instant::now() >= deadline {
+            if is_late {
                 let cause = self.view.borrow().last_error();
                 let cause = cause.unwrap_or_else(|| "`iserd status` says why".into());
                 return Err(Failure::transient(format_args!(
