@@ -7,7 +7,7 @@ PAGE = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
 
 
 def blocks(heading, replace=None):
-    """The fenced blocks under `heading`, in order. `replace` maps the page's examples to the test's values."""
+    """The fenced blocks under `heading`, in order. `replace` maps examples to the values of the test."""
     section = PAGE.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     found = re.findall(r"^ *```\w*\n(.*?)^ *```$", section, re.MULTILINE | re.DOTALL)
     if not replace:

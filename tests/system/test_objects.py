@@ -6,7 +6,6 @@ import shlex
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import nbd
 import pytest
 from harness import INITIATOR, TARGET, MiB, fio, pattern, recipes, scaled, scsi, wait_until
 from harness.attached import LINK, load_drivers
@@ -16,6 +15,8 @@ from harness.fleet import Fleet
 from harness.machine import free_port
 from harness.proxy import Proxy
 from harness.served import Served
+
+import nbd
 
 REFUSED, NOT_USABLE = 1, 3
 DATA = pattern(512)
