@@ -2,15 +2,17 @@
 
 use tracing::info;
 
-use super::nexus::{Nexus, attempt, exchange, read_keys, read_reservation, refusal};
+use super::nexus::{Nexus, attempt, exchange, read_keys, read_reservation, refusal, verdict};
 use super::record::{Record, Store};
 use super::{Access, Registration};
 use crate::control::reservation::Action;
-use crate::initiator::Failure;
+use crate::initiator::{Failure, lock};
 use crate::proto::scsi::reservation::{Key, Keys, Order, Reservation, Type};
 
 /// A preempted host may have a REGISTER on its way for each of these rounds.
 const PREEMPT_ROUNDS: usize = 4;
+/// In seconds. As the default `quarantine`, it is how long a write is taken to live if nothing proves its end.
+pub const ABORT_QUARANTINE: u64 = 30;
 
 /// The LUN, and the path that has answered for it.
 pub struct Survey<'a, N> {
@@ -288,6 +290,18 @@ impl<N: Nexus, S: Store> Registration<N, S> {
         Ok(())
     }
 
+    /// For a key that is gone. It cannot be preempted again, so only time ends the doubt about its writes.
+    fn check_abort(&self, victim: Key) -> Result<(), Failure> {
+        let (now, mut in_doubt) = (self.store.now(), lock(&self.aborts_in_doubt));
+        in_doubt.retain(|_, until| *until > now);
+        in_doubt.get(&victim).map_or(Ok(()), |until| {
+            Err(Failure::transient(format_args!(
+                "the key {victim} is gone, but the target has not confirmed that its writes were aborted; try again in {} s",
+                until - now
+            )))
+        })
+    }
+
     async fn preempt(&self, paths: &[N], victim: Key, abort: bool) -> Result<(), Failure> {
         let (key, mut members) = self.members(paths)?;
         if victim == key {
@@ -298,12 +312,23 @@ impl<N: Nexus, S: Store> Registration<N, S> {
         for _ in 0..members.len() + PREEMPT_ROUNDS {
             let lun = survey(&members).await?;
             if lun.keys.count(victim) == 0 {
-                return Ok(());
+                return if abort {
+                    self.check_abort(victim)
+                } else {
+                    Ok(())
+                };
             }
             let kind = lun.reservation.map(|it| it.kind).unwrap_or_default();
             let (nexus, order) = (lun.nexus.clone(), Order::preempt(key, victim, kind, abort));
             // If this has no answer, the key may be gone while its writes are not. So no other path is tried.
-            if attempt(&nexus, &order).await? {
+            let answer = exchange(&nexus, &order).await;
+            if abort && answer.is_err() {
+                lock(&self.aborts_in_doubt).insert(victim, self.store.now() + ABORT_QUARANTINE);
+            }
+            if verdict(&order, answer?.0)? {
+                if abort {
+                    lock(&self.aborts_in_doubt).remove(&victim);
+                }
                 info!("disk {}: preempted the key {victim}", self.store.disk());
             } else if read_keys(&nexus).await?.count(victim) > 0 {
                 members.retain(|it| !it.is(&nexus));

@@ -15,6 +15,8 @@ mod takeover;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use tokio::sync::{Mutex, watch};
 
 pub use self::command::{LentPaths, PathsRequest};
@@ -22,7 +24,7 @@ pub use self::driver::{DiskRegistration, LinkNexus, Registrar, Registrations};
 use self::nexus::Nexus;
 use self::record::{Record, Store};
 pub use self::takeover::{Holder, Takeover};
-use crate::proto::scsi::reservation::Reservation;
+use crate::proto::scsi::reservation::{Key, Reservation};
 
 /// What the reservation lets a registered nexus do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +79,8 @@ pub struct Registration<N, S> {
     turn: Mutex<()>,
     /// Held by a command. A second preemption must not find the key gone while the first still aborts writes.
     commands: Mutex<()>,
+    /// Each key whose PREEMPT AND ABORT has had no answer, with the time until which its writes may still land.
+    aborts_in_doubt: std::sync::Mutex<BTreeMap<Key, u64>>,
 }
 
 impl<N: Nexus, S: Store> Registration<N, S> {
@@ -91,6 +95,7 @@ impl<N: Nexus, S: Store> Registration<N, S> {
             store,
             turn: Mutex::default(),
             commands: Mutex::default(),
+            aborts_in_doubt: Default::default(),
         }
     }
 

@@ -46,9 +46,14 @@ pub async fn exchange(nexus: &impl Nexus, order: &Order) -> Result<(Outcome, Vec
 
 /// Returns false after a reservation conflict.
 pub async fn attempt(nexus: &impl Nexus, order: &Order) -> Result<bool, Failure> {
-    match exchange(nexus, order).await?.0 {
-        outcome if outcome.is_good() || outcome.is_reserved() => Ok(outcome.is_good()),
-        outcome => Err(refusal(&order.command, outcome)),
+    verdict(order, exchange(nexus, order).await?.0)
+}
+
+/// What [`attempt`] makes of an answer.
+pub fn verdict(order: &Order, outcome: Outcome) -> Result<bool, Failure> {
+    match outcome.is_good() || outcome.is_reserved() {
+        true => Ok(outcome.is_good()),
+        false => Err(refusal(&order.command, outcome)),
     }
 }
 

@@ -6,6 +6,7 @@ use futures_util::FutureExt;
 
 use self::model::{Event, Host, OTHER, OWN, Port};
 use super::Access;
+use super::actions::ABORT_QUARANTINE;
 use super::record::Loss;
 use crate::control::reservation::Action;
 use crate::proto::scsi::reservation::{Key, Keys, Order, Reservation, Type};
@@ -111,6 +112,25 @@ fn no_order_of_events_lets_a_preempted_host_register_again() {
                 assert_eq!(host.lun().ports_of(OWN), [0u8; 0], "{case}");
             }
         }
+    }
+}
+
+#[test]
+fn a_preemption_without_an_answer_counts_only_once_the_writes_have_had_their_time() {
+    let preempt = Action::Preempt {
+        key: OTHER,
+        no_abort: false,
+    };
+    // It follows READ KEYS and READ RESERVATION.
+    for (mishap, is_repeatable) in [(Event::CutAfter, false), (Event::CutBefore, true)] {
+        let (mut host, ports) = registered(&[0, 1]);
+        host.plan(2, mishap);
+        assert!(host.perform(&ports, preempt).is_err());
+        assert_eq!(host.lun().ports_of(OTHER).is_empty(), !is_repeatable);
+        host.wait(ABORT_QUARANTINE - 1);
+        assert_eq!(host.perform(&ports, preempt).is_ok(), is_repeatable);
+        host.wait(1);
+        host.perform(&ports, preempt).unwrap();
     }
 }
 

@@ -213,6 +213,7 @@ impl Nexus for Port {
 pub struct Folder {
     record: Arc<Mutex<Option<Record>>>,
     is_full: Arc<AtomicBool>,
+    now: u64,
 }
 
 impl Store for Folder {
@@ -225,7 +226,7 @@ impl Store for Folder {
     }
 
     fn now(&self) -> u64 {
-        0
+        self.now
     }
 
     fn disk(&self) -> &str {
@@ -264,6 +265,10 @@ impl Host {
 
     pub fn stored(&self) -> Option<Record> {
         lock(&self.registration.store.record).clone()
+    }
+
+    pub fn wait(&mut self, seconds: u64) {
+        self.registration.store.now += seconds;
     }
 
     pub fn set_disk_full(&self, is_full: bool) {
