@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::control::health::Part;
 use crate::control::status::Status;
@@ -24,7 +24,8 @@ pub async fn poll(
 ) -> Answer<Status> {
     let began = Instant::now();
     loop {
-        let answer = timeout_at(began + time + GRACE, client::ask(socket, request)).await;
+        let limit = time.saturating_sub(began.elapsed()).saturating_add(GRACE);
+        let answer = timeout(limit, client::ask(socket, request)).await;
         let answer = answer.unwrap_or_else(|_| Err("the daemon does not answer".into()));
         let left = time.saturating_sub(began.elapsed());
         if left.is_zero() || answer.as_ref().is_ok_and(&is_done) {

@@ -136,16 +136,15 @@ impl Daemon {
     }
 
     /// A missing file that was served before is usually out of reach, and is not created anew. But whoever
-    /// adds a LUN with a size asks for a file. A failure shows once the LUN is opened.
+    /// adds a LUN with a size asks for a file, unless hosts would take that for the old disk. A failure shows
+    /// once the LUN is opened.
     async fn expect_new_store(&self, edit: &Edit) {
         let (Outcome::Target(_, Some(target)), Some(id)) = (&edit.outcome, lun_of(&edit.name))
         else {
             return;
         };
-        let lun = target
-            .luns
-            .iter()
-            .find(|lun| lun.id == id && lun.size.is_some() && !lun.read_only);
+        let lun = target.luns.iter().find(|lun| lun.id == id);
+        let lun = lun.filter(|it| it.size.is_some() && !it.read_only && !it.has_fixed_identity());
         if let Some(path) = lun.and_then(|lun| lun.path.as_deref()).map(Path::to_owned) {
             let state = self.state.clone();
             let expect = blocking::run_apart(move || target::lun::expect_new_store(&state, &path));

@@ -129,7 +129,10 @@ static void send_request(struct step *step)
 static void set_access(uint8_t setting)
 {
 	uint16_t lun = setting >> 3 & 1;
-	struct iserd_set_access_args access = {{setting & 1, setting >> 1 & 1}, setting >> 2 & 1};
+	struct iserd_set_access_args access = {.access = {.read_only = setting & 1,
+							  .all_luns = setting >> 1 & 1,
+							  .renumbered = setting >> 3 & 1},
+					       .luns_changed = setting >> 2 & 1};
 	rig_call(.op = ISERD_OP_ISCSI_SET_ACCESS, .handle = session, WITH_ARGS(access), .data = &lun,
 		 .data_size = sizeof lun);
 }

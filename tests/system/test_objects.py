@@ -137,7 +137,7 @@ def test_wait_gives_the_cause_and_answers_for_its_own_object(host, fleet):
     assert [each["name"] for each in report(client, "status", "a")["exports"]] == ["a"]
     assert 'did you mean "dead"' in refusal(client, "status", "deed")
 
-    waiting = host.spawn([BINARY, "status", TARGET, "--wait", "60s", "--config", server.config])
+    waiting = host.spawn([BINARY, "status", TARGET, "--wait", "500000000000y", "--config", server.config])
     fleet.store("late").write_bytes(bytes(MiB))
     assert waiting.wait() == 0 and luns(server) == {1: MiB, 2: MiB}
 
@@ -223,6 +223,9 @@ def test_a_store_keeps_its_identity_and_a_new_file_of_its_name_gets_another(flee
     assert identity() == first
     fleet.remove_volume("a", 2)
     fleet.store("a").rename(fleet.store("away"))
+    fixed = ["lun", "add", TARGET, 3, "--path", fleet.store("a"), "--size", "1MiB", "--serial", "known"]
+    assert "is now missing" in fleet.server.command(*fixed).log
+    fleet.server.command("lun", "remove", TARGET, 3)
     fleet.add_volume("a", 2)
     assert identity() != first
     fleet.remove_volume("a", 2)
