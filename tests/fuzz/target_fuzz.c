@@ -128,13 +128,14 @@ static void send_request(struct step *step)
 
 static void set_access(uint8_t setting)
 {
-	uint16_t lun = setting >> 3 & 1;
-	struct iserd_set_access_args access = {.access = {.read_only = setting & 1,
-							  .all_luns = setting >> 1 & 1,
-							  .renumbered = setting >> 3 & 1},
-					       .luns_changed = setting >> 2 & 1};
-	rig_call(.op = ISERD_OP_ISCSI_SET_ACCESS, .handle = session, WITH_ARGS(access), .data = &lun,
-		 .data_size = sizeof lun);
+	/* A LUN, and the number under which it is seen. */
+	uint16_t luns[] = {setting >> 3 & 1, setting >> 5 & 1};
+	bool renumbered = setting >> 4 & 1;
+	struct iserd_set_access_args access = {
+		.access = {.read_only = setting & 1, .all_luns = setting >> 1 & 1, .renumbered = renumbered},
+		.luns_changed = setting >> 2 & 1};
+	rig_call(.op = ISERD_OP_ISCSI_SET_ACCESS, .handle = session, WITH_ARGS(access), .data = luns,
+		 .data_size = renumbered ? sizeof luns : sizeof *luns);
 }
 
 static void perform(unsigned verb, struct step *step)

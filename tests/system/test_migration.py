@@ -4,14 +4,13 @@ import re
 import shlex
 import tomllib
 
-from harness import ROOT, MiB, kernel, pattern
-from harness.daemon import Chap, Daemon, export
-from harness.machine import free_port
+from harness import ROOT, MiB, kernel
+from harness.daemon import Chap, Daemon
 from harness.proxy import Proxy
 from harness.tgt import Tgt
 
 GUIDE = (ROOT / "docs/migrating.md").read_text()
-FOR_INITIATOR, FOR_TARGET = re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL)
+(FOR_INITIATOR,) = re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL)
 HOST, STORE = "iqn.2026-01.com.example:host1", "iqn.2026-01.com.example:store"
 CHAP = Chap(user="host1")
 
@@ -59,12 +58,3 @@ def test_from_open_iscsi(host, guest):
     daemon.command("attach", "data")  # it waits longer than a reload does, which emulation may need
     assert guest.run(f"mount {link} {folder}; cat {folder}/file; umount {folder}").out == "kept\n"
     daemon.command("detach", "data")
-
-
-def test_from_targetcli(host):
-    (store := host.disk(0)).write_bytes(pattern(MiB))
-    portal = f"iser+tcp://{host.address}:{free_port()}"
-    files = {"/dev/vg0/data": store, "/etc/iserd/host1.secret": CHAP.flags(host)[-1]}
-    idle_daemon(host).reload(adapt(FOR_TARGET, {"iser://192.0.2.1": portal, **files}))
-    client = Daemon(host, export("data", f"{portal}/{STORE}/0", chap=CHAP), initiator={"name": HOST})
-    assert client.connect("data").pread(MiB, 0) == pattern(MiB)
