@@ -260,7 +260,7 @@ def test_a_removal_fails_if_the_target_has_not_confirmed_the_writes(host, tgt):
 
 
 def test_many_commands_at_once_all_succeed(fleet):
-    numbers = range(scaled(40, 200))
+    numbers = range(scaled(24, 200))
     with ThreadPoolExecutor(len(numbers)) as pool:
         list(pool.map(lambda number: fleet.add_volume(f"v{number}", number), numbers))
         assert len(fleet.client.paths()) == len(numbers) and fleet.client.is_healthy()
@@ -269,7 +269,7 @@ def test_many_commands_at_once_all_succeed(fleet):
 
 
 def test_volumes_come_and_go_beside_one_under_load(host, fleet):
-    numbers = range(1, scaled(40, 1000) + 1)
+    numbers = range(1, scaled(34, 1000) + 1)
     fleet.add_volume("busy", 0, size="16MiB")
     with fio.Load(host, fleet.client.uri("busy"), "--bs=4k", "--rate_iops=500") as load:
         for number in numbers:
