@@ -37,7 +37,7 @@ impl SocketFlags {
     }
 
     pub async fn change(self, change: Change) -> Outcome {
-        let flags = ChangeFlags {
+        let flags = DaemonFlags {
             json: false,
             socket: self,
         };
@@ -53,7 +53,7 @@ pub struct WaitFlag {
 }
 
 #[derive(Args)]
-pub struct ChangeFlags {
+pub struct DaemonFlags {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -86,7 +86,7 @@ async fn await_usable(socket: &Path, done: &Done, time: Duration) -> Vec<String>
     }
 }
 
-impl ChangeFlags {
+impl DaemonFlags {
     pub async fn change(self, change: Change, WaitFlag { wait }: WaitFlag) -> Outcome {
         let socket = self.socket.path()?;
         let answer = client::ask(&socket, &Request::Change(change)).await;
@@ -121,7 +121,7 @@ pub struct ReloadArguments {
     #[command(flatten)]
     wait: WaitFlag,
     #[command(flatten)]
-    flags: ChangeFlags,
+    flags: DaemonFlags,
 }
 
 impl ReloadArguments {

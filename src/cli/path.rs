@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
 
-use super::control::SocketFlags;
+use super::control::DaemonFlags;
 use super::table::TextTable;
 use super::tool::{Outcome, warn};
 use crate::config::parse_duration;
@@ -49,11 +49,8 @@ pub struct Paths {
     /// Only the paths that have this address of this host as their `source`
     #[arg(long, group = "which", value_name = "IP")]
     source: Option<String>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    socket: SocketFlags,
+    flags: DaemonFlags,
 }
 
 fn table(changed: &ChangedPaths) -> TextTable {
@@ -79,9 +76,9 @@ pub async fn run(command: Command) -> Outcome {
         force,
         wait_seconds: wait.map(|wait| wait.as_secs_f64()),
     });
-    let changed: ChangedPaths = client::ask(&paths.socket.path()?, &request).await?;
+    let changed: ChangedPaths = client::ask(&paths.flags.socket.path()?, &request).await?;
     let mut out = io::BufWriter::new(io::stdout().lock());
-    if paths.json {
+    if paths.flags.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&changed)?)?;
     } else {
         changed.warnings.iter().for_each(warn);

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 
-use super::control::SocketFlags;
+use super::control::{DaemonFlags, SocketFlags};
 use super::table::TextTable;
 use super::tool::{Outcome, warn};
 use crate::control::reservation::{self, Action, Report};
@@ -17,11 +17,8 @@ use crate::text::count;
 pub struct Common {
     /// The export
     name: String,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    socket: SocketFlags,
+    flags: DaemonFlags,
 }
 
 #[derive(Subcommand)]
@@ -103,9 +100,9 @@ pub async fn run(command: Command) -> Outcome {
         } => (common, Action::Preempt { key, no_abort }),
         Command::Clear(common) => (common, Action::Clear),
     };
-    let report = ask(&common.socket, &common.name, action).await?;
+    let report = ask(&common.flags.socket, &common.name, action).await?;
     report.warnings.iter().for_each(warn);
-    let text = match common.json {
+    let text = match common.flags.json {
         true => serde_json::to_string_pretty(&report)?,
         false => Vec::from_iter(describe(&report).lines()).join("\n"),
     };

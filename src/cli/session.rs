@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 
-use super::control::SocketFlags;
+use super::control::DaemonFlags;
 use super::tool::Outcome;
 use crate::control::sessions::{DropSessions, DroppedSession, DroppedSessions};
 use crate::control::{Request, client};
@@ -29,11 +29,8 @@ pub struct DropArguments {
     /// Only those through this portal
     #[arg(long, value_name = "URL")]
     portal: Option<String>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    socket: SocketFlags,
+    flags: DaemonFlags,
 }
 
 pub async fn run(Command::Drop(arguments): Command) -> Outcome {
@@ -43,9 +40,9 @@ pub async fn run(Command::Drop(arguments): Command) -> Outcome {
         from: arguments.from,
         portal: arguments.portal,
     });
-    let answer: DroppedSessions = client::ask(&arguments.socket.path()?, &request).await?;
+    let answer: DroppedSessions = client::ask(&arguments.flags.socket.path()?, &request).await?;
     let mut out = io::stdout().lock();
-    if arguments.json {
+    if arguments.flags.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&answer)?)?;
         return Ok(ExitCode::SUCCESS);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::control::SocketFlags;
+use super::control::DaemonFlags;
 use super::table::TextTable;
 use super::tool::Outcome;
 use super::wait;
@@ -28,11 +28,8 @@ pub struct Arguments {
     /// Wait this long, such as 30s, until it is healthy
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     wait: Option<Duration>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    socket: SocketFlags,
+    flags: DaemonFlags,
 }
 
 fn access(read_only: bool) -> &'static str {
@@ -230,14 +227,14 @@ fn write_tables(out: &mut impl Write, status: &Status) -> io::Result<()> {
 }
 
 pub async fn run(arguments: Arguments) -> Outcome {
-    let socket = arguments.socket.path()?;
+    let socket = arguments.flags.socket.path()?;
     let request = (arguments.name).map_or(Request::Status, |name| Request::StatusOf { name });
     let status = match arguments.wait {
         Some(time) => wait::poll(&socket, &request, time, |status| status.healthy).await?,
         None => client::ask(&socket, &request).await?,
     };
     let mut out = io::BufWriter::new(io::stdout().lock());
-    if arguments.json {
+    if arguments.flags.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&status)?)?;
     } else {
         write_tables(&mut out, &status)?;

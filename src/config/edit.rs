@@ -266,7 +266,7 @@ impl Edit {
     }
 
     /// All exports after this change, if it affects others than its own. That is rare.
-    pub fn other_exports(&self, config: &Config) -> Option<Vec<Export>> {
+    fn other_exports(&self, config: &Config) -> Option<Vec<Export>> {
         let Outcome::Export(name, new) = &self.outcome else {
             return None;
         };
@@ -294,9 +294,11 @@ impl Added {
         refuse_any(&Vec::from_iter(edit.claims.iter().flat_map(conflicts)))
     }
 
-    /// Removing a target removes its parts too.
-    pub fn commit(&mut self, edit: Edit, config: &mut Config) {
-        match (edit.other_exports(config), edit.outcome) {
+    /// Removing a target removes its parts too. Returns whether other exports may have changed with it.
+    pub fn commit(&mut self, edit: Edit, config: &mut Config) -> bool {
+        let all_exports = edit.other_exports(config);
+        let affects_others = all_exports.is_some();
+        match (all_exports, edit.outcome) {
             (Some(exports), _) => config.exports = exports,
             (_, Outcome::Export(name, new)) => put(&mut config.exports, |it| it.name == name, new),
             (_, Outcome::Target(name, new)) => put(&mut config.targets, |it| it.name == name, new),
@@ -306,7 +308,8 @@ impl Added {
                 let parts = Vec::from_iter(self.parts_of(name).map(|(part, _)| part.clone()));
                 parts.iter().for_each(|part| self.remove(part));
             }
-            return self.remove(&edit.name);
+            self.remove(&edit.name);
+            return affects_others;
         };
         // What is recorded stays, if the new settings only spell it otherwise.
         let mut own = Some(object).filter(|_| edit.differs);
@@ -315,5 +318,6 @@ impl Added {
                 self.insert(name, object, claims);
             }
         }
+        affects_others
     }
 }

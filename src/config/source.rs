@@ -39,6 +39,12 @@ impl Source {
 
     /// Takes an address as `ip address` prints it, or in brackets. Its zone is ignored, since the
     /// portal's applies.
+    pub fn parse_ip(text: &str) -> Option<IpAddr> {
+        let address = text.trim_start_matches('[').trim_end_matches(']');
+        let address = address.split(['/', '%']).next().unwrap_or_default();
+        address.parse::<IpAddr>().ok().map(|ip| ip.to_canonical())
+    }
+
     pub(super) fn parse(text: &str, portal: &Portal) -> Result<Self, Invalid> {
         if let Some(target) = &portal.infiniband {
             return Ok(Self {
@@ -46,9 +52,7 @@ impl Source {
                 has_own_port_id: false,
             });
         }
-        let address = text.trim_start_matches('[').trim_end_matches(']');
-        let address = address.split(['/', '%']).next().unwrap_or_default();
-        let ip = address.parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
+        let ip = Self::parse_ip(text);
         let Some(ip) = ip.filter(|ip| !ip.is_unspecified() && !ip.is_multicast()) else {
             return Err(Invalid::new(
                 format!("{} is not an address of a port", quote(text)),

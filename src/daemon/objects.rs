@@ -174,11 +174,8 @@ impl Daemon {
             parts: Some(parts_of(&edit, &sources.config)),
         };
         let (name, had_exports) = (edit.name.clone(), sources.config.has_exports());
-        let (is_removal, affects_others) = (
-            edit.object.is_none(),
-            edit.other_exports(&sources.config).is_some(),
-        );
-        sources.added.commit(edit, &mut sources.config);
+        let is_removal = edit.object.is_none();
+        let affects_others = sources.added.commit(edit, &mut sources.config);
         let config = &sources.config;
         let mut closed = ready(true).boxed();
         match (prepared, &name) {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::settings::{ChapFlags, LimitFlags, Settings, parse_value};
 use super::{AddFlags, list, remove};
-use crate::cli::control::{ChangeFlags, WaitFlag};
+use crate::cli::control::{DaemonFlags, WaitFlag};
 use crate::cli::tool::Outcome;
 use crate::config::ObjectName;
 
@@ -18,10 +18,10 @@ pub enum Command {
         /// The export
         name: String,
         #[command(flatten)]
-        flags: ChangeFlags,
+        flags: DaemonFlags,
     },
     /// Show the exports that commands have added, with their settings
-    List(ChangeFlags),
+    List(DaemonFlags),
 }
 
 #[derive(Args)]

@@ -4,7 +4,7 @@ use clap::{Args, Subcommand};
 
 use super::settings::{LimitFlags, Settings};
 use super::{AddFlags, list, remove};
-use crate::cli::control::{ChangeFlags, WaitFlag};
+use crate::cli::control::{DaemonFlags, WaitFlag};
 use crate::cli::tool::Outcome;
 use crate::config::{ObjectName, parse_size};
 use crate::control::Change;
@@ -23,17 +23,17 @@ pub enum Command {
         #[command(flatten)]
         wait: WaitFlag,
         #[command(flatten)]
-        flags: ChangeFlags,
+        flags: DaemonFlags,
     },
     /// Flush a LUN and stop serving it. Its file or device stays as it is
     Remove {
         #[command(flatten)]
         lun: Lun,
         #[command(flatten)]
-        flags: ChangeFlags,
+        flags: DaemonFlags,
     },
     /// Show the LUNs that commands have added, with their settings
-    List(ChangeFlags),
+    List(DaemonFlags),
 }
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use clap::Args;
 
 use self::settings::{OtherKeys, Settings};
-use super::control::{ChangeFlags, WaitFlag};
+use super::control::{DaemonFlags, WaitFlag};
 use super::tool::Outcome;
 use crate::config::{self, Object, ObjectName};
 use crate::control::{Change, Request, client};
@@ -26,7 +26,7 @@ pub struct AddFlags {
     #[arg(long)]
     replace: bool,
     #[command(flatten)]
-    common: ChangeFlags,
+    common: DaemonFlags,
 }
 
 impl AddFlags {
@@ -41,11 +41,11 @@ impl AddFlags {
     }
 }
 
-async fn remove(object: ObjectName, flags: ChangeFlags) -> Outcome {
+async fn remove(object: ObjectName, flags: DaemonFlags) -> Outcome {
     (flags.change(Change::Remove { object }, WaitFlag::default())).await
 }
 
-async fn list(flags: ChangeFlags, is_wanted: fn(&ObjectName) -> bool) -> Outcome {
+async fn list(flags: DaemonFlags, is_wanted: fn(&ObjectName) -> bool) -> Outcome {
     let mut objects: Vec<Object> = client::ask(&flags.socket.path()?, &Request::Objects).await?;
     objects.retain(|object| is_wanted(&object.name));
     let mut out = io::BufWriter::new(io::stdout().lock());

@@ -4,7 +4,7 @@ use clap::{Args, Subcommand};
 
 use super::settings::{ChapFlags, LimitFlags, Settings};
 use super::{AddFlags, list, remove};
-use crate::cli::control::{ChangeFlags, WaitFlag};
+use crate::cli::control::{DaemonFlags, WaitFlag};
 use crate::cli::tool::Outcome;
 use crate::config::ObjectName;
 
@@ -17,7 +17,7 @@ pub enum Command {
         /// The target
         name: String,
         #[command(flatten)]
-        flags: ChangeFlags,
+        flags: DaemonFlags,
     },
     /// Let an initiator log in to a target
     Allow(Box<Allow>),
@@ -26,10 +26,10 @@ pub enum Command {
         #[command(flatten)]
         entry: Entry,
         #[command(flatten)]
-        flags: ChangeFlags,
+        flags: DaemonFlags,
     },
     /// Show the targets that commands have added and the initiators that they have allowed, with their settings
-    List(ChangeFlags),
+    List(DaemonFlags),
 }
 
 #[derive(Args)]

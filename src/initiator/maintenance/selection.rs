@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::config::{Endpoint, IbAddress, Invalid, LunAddress, Portal, TargetName};
+use crate::config::{Endpoint, IbAddress, Invalid, LunAddress, Portal, Source, TargetName};
 use crate::text::{hide_secret, quote};
 
 /// Each part that is present must match.
@@ -18,9 +18,7 @@ pub struct Selection {
 }
 
 fn parse_source(text: &str) -> Result<IpAddr, String> {
-    let plain = text.trim().trim_matches(['[', ']']);
-    let ip = plain.split(['/', '%']).next().unwrap_or_default().parse();
-    ip.map(|ip: IpAddr| ip.to_canonical()).map_err(|_| {
+    Source::parse_ip(text.trim()).ok_or_else(|| {
         let shown = quote(&hide_secret(text));
         format!("{shown} is not an IP address; give a path's source as `iserd status` shows it")
     })
@@ -85,7 +83,6 @@ impl Selection {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Source;
 
     #[test]
     fn an_address_selects_as_much_as_it_names() {
