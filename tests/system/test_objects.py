@@ -1,5 +1,6 @@
 """Exports, targets and LUNs that commands add and remove."""
 
+import itertools
 import json
 import re
 import shlex
@@ -13,7 +14,7 @@ from harness.bench import OTHER
 from harness.daemon import BINARY, ONE_WAY, Daemon, export, table
 from harness.fleet import Fleet
 from harness.machine import free_port
-from harness.proxy import Proxy
+from harness.proxy import IscsiProxy, Pdu, Proxy
 from harness.served import Served
 
 import nbd
@@ -292,6 +293,30 @@ def test_volumes_come_and_go_beside_one_under_load(host, fleet):
         load.wait_progress()
     assert len(fleet.client.lines("path is up")) == 1
     assert all(fleet.store(f"v{number}").exists() for number in numbers)
+
+
+def test_among_many_luns_of_tgt_an_idle_export_is_checked_only_before_its_next_write(host, tgt):
+    inquiry, write = 0x12, 0x2A
+    disks = {lun: tgt.add(lun=lun, size=MiB) for lun in range(2, 41)}
+    proxy = IscsiProxy(host, tgt.start())
+    daemon = Daemon(host, *(export(f"v{lun}", tgt.url(lun=lun, via=proxy)) for lun in (1, 2)))
+    busy, idle, new_luns = daemon.connect("v1"), daemon.connect("v2"), itertools.count(41)
+
+    def sent_to_idle():
+        return [pdu.cdb[0] for pdu in proxy.sent(Pdu.COMMAND) if pdu.header[9] == 2]
+
+    def is_put_off():
+        tgt.admin("-m", "logicalunit", "-o", "new", "-t", 1, "-l", next(new_luns), "-b", host.disk(MiB))
+        proxy.seen.clear()
+        # This read meets the news, and waits for the probe that follows.
+        busy.pread(512, 0)
+        was_left_alone = not sent_to_idle()
+        idle.pwrite(DATA, 0)
+        return was_left_alone and inquiry in itertools.takewhile(lambda code: code != write, sent_to_idle())
+
+    # The first change after a quiet time has every LUN probed in full.
+    wait_until(is_put_off, "a change whose probes are put off")
+    assert disks[2].path.read_bytes()[:512] == DATA and daemon.is_healthy()
 
 
 def test_the_recipe_provisions_a_volume(host):
