@@ -1,6 +1,7 @@
 """fio with verification. Every run proves that it moved data, since fio passes when it moves none."""
 
 import json
+import signal
 
 from . import MiB, scaled, wait_until
 
@@ -58,12 +59,13 @@ class Load:
 
     # Fields of fio's terse format, version 3.
     ERROR, READ_KIB, WRITTEN_KIB = 4, 5, 46
+    # fio's exit status after a signal. It adds one for each job that has failed.
+    INTERRUPTED = 128
 
     def __init__(self, machine, where, *options, size=16 * MiB, depth=32):
-        self._trigger = machine.shared / machine.unique("fio-stop")
         options = [
             *(options or ["--bssplit=512/20:4k/40:17k/25:64k/10:300k/5"]),
-            *("--time_based", "--runtime=1h", "--verify_backlog=64", f"--trigger-file={self._trigger}"),
+            *("--time_based", "--runtime=1h", "--verify_backlog=64"),
             *("--output-format=terse", "--status-interval=200ms"),
         ]
         self.process = machine.spawn(_command(where, size, depth, options))
@@ -88,9 +90,13 @@ class Load:
         wait_until(moved, "fio to move data", timeout)
 
     def stop(self):
+        """fio waits for the requests in flight, and checks them too.
+
+        Its trigger file is no safe way to stop it: the jobs then free their files while it reads those.
+        """
         assert self.process.running, self.process.describe()
-        self._trigger.touch()
-        assert self.process.wait(120) == 0, self.process.describe()
+        self.process.signal(signal.SIGTERM)
+        assert self.process.wait(120) == self.INTERRUPTED, self.process.describe()
         assert self._samples()[-1][self.ERROR] == "0" and not self.process.lines("verify|error")
 
     def __enter__(self):
