@@ -10,7 +10,7 @@ from harness.pairings import against
 from harness.proxy import READS, WRITES, IscsiProxy, Pdu, Proxy
 from harness.srp import PORT_ID, srp_target, srp_url
 
-OLD, NEW = pattern(4096, 1), pattern(4096, 2)
+OLD, NEW, TRIAL = (pattern(4096, seed) for seed in (1, 2, 3))
 ENGINE = table("[engine]", reactors=3)
 
 
@@ -30,9 +30,37 @@ def session_id(link):
     return link.head["client"][8:14]
 
 
+def open_links(proxy):
+    return [link for link in proxy.links if not link.closed.is_set()]
+
+
+def connect_to_each_queue(daemon, proxy, queues=2):
+    """Returns one client for each queue, once each client's writes go out on a session of their own.
+
+    A path is up and healthy before every queue has probed it, and a queue passes its requests on until then.
+    """
+    handles = [daemon.connect("data") for _ in range(queues)]
+
+    def is_spread():
+        links = open_links(proxy)
+        for link in links:
+            link.hold()
+        writes = [start_write(handle, TRIAL, (8 + at) * MiB) for at, handle in enumerate(handles)]
+        wait_until(lambda: sum(link.held.count(TRIAL) for link in links) == queues, "the writes to leave")
+        counts = [link.held.count(TRIAL) for link in links]
+        for link in links:
+            link.release()
+        for handle, write in zip(handles, writes, strict=True):
+            finish(handle, write)
+        return counts == [1] * queues
+
+    wait_until(is_spread, "a write on each session")
+    return handles
+
+
 def strand(proxy, handle):
     """Keeps a write of this client on its way. Returns its connection and its cookie."""
-    links = [link for link in proxy.links if not link.closed.is_set()]
+    links = open_links(proxy)
     for link in links:
         link.hold()
     write = start_write(handle, OLD, 0)
@@ -69,21 +97,15 @@ def test_the_first_queue_keeps_its_session_id_and_each_client_gets_a_queue(host,
     alone, *links = proxy.links
     assert len({session_id(link) for link in links}) == 3
     assert session_id(alone) in map(session_id, links)
-    handles = [daemon.connect("data") for _ in links]
-    for link in links:
-        link.hold()
-    for number, handle in enumerate(handles):
-        start_write(handle, OLD, number * MiB)
-    wait_until(lambda: all(link.held.count(OLD) == 1 for link in links), "a write on each session")
-    assert daemon.status()["exports"][0]["clients"] == 3
-    for link in links:
-        link.release()
+    handles = connect_to_each_queue(daemon, proxy, 3)
+    assert open_links(proxy) == links
+    assert daemon.status()["exports"][0]["clients"] == len(handles) == 3
 
 
 def test_a_write_waits_for_an_earlier_one_of_another_queue(host, tgt):
     proxy = Proxy(host, tgt.start())
     daemon = serve(host, tgt.url(via=proxy))
-    first, second = daemon.connect("data"), daemon.connect("data")
+    first, second = connect_to_each_queue(daemon, proxy)
     link, _ = strand(proxy, first)
     later = start_write(second, NEW, 0)
     second.pwrite(NEW, MiB)
@@ -106,7 +128,7 @@ def test_the_lost_session_of_the_second_queue_is_fenced(host, tgt, protocol, los
         disk, proxy = tgt.disk, Proxy(host, tgt.start())
         url = tgt.url(via=proxy)
     daemon = serve(host, url)
-    first, second = daemon.connect("data"), daemon.connect("data")
+    first, second = connect_to_each_queue(daemon, proxy)
     link, write = strand(proxy, second)
     if loss == "cut":
         link.cut_client()
@@ -125,9 +147,9 @@ def test_lio_ends_a_lost_srp_channel_when_the_first_logs_in_again(host, guest):
     guest.rdma("siw")
     lio = LioSrp(guest, "srp+tcp", [PORT_ID], guest.address6)
     disk = lio.add()
-    proxy = Proxy(host, lio.start())
+    proxy = Proxy(host, lio.skip_idle_probe().start())
     daemon = serve(host, lio.url(via=proxy))
-    first, second = daemon.connect("data"), daemon.connect("data")
+    first, second = connect_to_each_queue(daemon, proxy)
     link, write = strand(proxy, second)
     link.cut_client()
     finish(second, write)
