@@ -51,6 +51,36 @@ def record(daemon):
     return daemon.state_dir / "disabled-paths.json"
 
 
+def strand(proxy, handle, offset):
+    """Holds the proxy's connections with a write of this client in them, and returns its cookie.
+
+    A path is healthy before every queue has probed it, so the first tries may take another one.
+    """
+
+    def attempt():
+        links = list(proxy.links)
+        for link in links:
+            link.hold()
+        write = start_write(handle, DATA, offset)
+
+        def is_held():
+            return any(DATA in link.held for link in links)
+
+        wait_until(lambda: is_held() or is_done(handle, write), "the write to leave")
+        if is_held():
+            return write
+        release(proxy)
+        return None
+
+    return wait_until(attempt, "a write on that path")
+
+
+def release(proxy):
+    for link in proxy.links:
+        if link.held is not None:
+            link.release()
+
+
 @pytest.fixture
 def sick(host):
     return SickTarget(host, portals=2)
@@ -96,6 +126,15 @@ def test_each_portal_is_switched_off_in_turn_under_load(host, peer, keys):
 def test_it_waits_for_the_writes_of_every_queue_and_flushes_behind_them(host, sick, urls):
     daemon = serve(host, export("data", *urls, queues=2))
     handles = [daemon.connect("data"), daemon.connect("data")]
+
+    def each_queue_uses_the_first_path():
+        for handle in handles:
+            handle.pread(512, 0)
+        sessions = {each.session for each in sick.commands if each.is_read and each.portal == 0}
+        sick.commands.clear()
+        return len(sessions) == 2
+
+    wait_until(each_queue_uses_the_first_path, "every queue's probe")
     sick.script = lambda command: SILENCE if command.is_write and command.portal == 0 else None
     writes = [start_write(handle, DATA, number * MiB) for number, handle in enumerate(handles)]
     wait_until(lambda: len(sick.waiting()) == 2, "both writes")
@@ -140,10 +179,15 @@ def test_a_path_that_has_gone_silent_under_load_is_closed_and_fenced(host, tgt):
     urls = [tgt.url(via=each) for each in proxies]
     daemon = serve(host, export("data", *urls, queues=2, path_timeout="2s", quarantine="1h"))
     with fio.Load(host, daemon.uri("data")) as load:
+        # The load may have only reads in flight, which need no fence.
+        handle = daemon.connect("data")
+        write = strand(proxies[0], handle, 32 * MiB)
         proxies[0].stall()
         path(daemon, "disable", urls[0])
         assert daemon.lines("is fenced") and states(daemon) == ["disabled", "active"]
+        finish(handle, write)
         proxies[0].resume()
+        release(proxies[0])
         load.wait_progress()
 
 
@@ -170,8 +214,13 @@ def test_it_waits_for_a_fence_that_needs_the_portal(host, tgt):
     first.refuse()
     first.links[-1].cut_client()
     wait_states(daemon, "down", "active")
-    waiting = path(daemon, "disable", portal(second), "--force", "--wait", "300ms", check=False)
-    assert waiting.status == 1 and "writes in doubt" in waiting.log
+
+    def obstacle():
+        waiting = path(daemon, "disable", portal(second), "--force", "--wait", "300ms", check=False)
+        assert waiting.status == 1, waiting.describe()
+        return waiting.log
+
+    wait_until(lambda: "writes in doubt" in obstacle(), "the drain to come to the fence")
 
     second.up()
     path(daemon, "disable", portal(second), "--force")
@@ -273,7 +322,7 @@ def test_a_portal_covers_every_export_and_a_record_goes_with_its_path(host):
     daemon, first = serve(host, *exports()), f"{sick.address}:{sick.ports[0]}"
     assert changed("disable", first, "--export", "a") == [("a", "disabled")]
     assert changed("disable", sick.url(2, 0), "from", "127.0.0.2") == [("c", "disabled")]
-    assert changed("enable", "--source", "127.0.0.2") == [("c", "active")]
+    assert changed("enable", "--source", "127.0.0.2", "--wait", "30s") == [("c", "active")]
     assert changed("disable", first) == changed("disable", first) == [(name, "disabled") for name in "abc"]
     for arguments, words in [
         (["192.0.2.1"], f"their portals are iscsi://{sick.address}"),
