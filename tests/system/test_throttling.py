@@ -32,7 +32,8 @@ class Both:
         self._lun = self.target.luns[1]
         self.daemon = Daemon(host, *self._sections(limits))
         self.uri = self.daemon.wait_up("data")
-        wait_until(self.daemon.is_healthy, "every queue's session")
+        self.daemon.wait_log("path is up", queues)
+        wait_until(self.daemon.is_healthy, "both exports")
 
     def _sections(self, limits):
         def at(place):
