@@ -63,7 +63,8 @@ def test_no_write_of_a_fenced_host_lands(request, host, target, queues):
         succeed(each.agent("on", each), "Success: Powered ON")
         each.write(OLD)
     sessions = 2 * queues
-    assert survivor.registrations() == {"0x1": sessions, "0x2": sessions}
+    # A queue that was still probing a path registers there by itself.
+    wait_until(lambda: survivor.registrations() == {"0x1": sessions, "0x2": sessions}, "every session's key")
     succeed(survivor.agent("status", victim), "Status: ON")
 
     # One path is down during the preemption, and a write is on its way on the other.
