@@ -129,14 +129,15 @@ def test_writes_that_were_held_fail_even_if_the_target_would_take_them(host, tar
     survivor, victim = pair(host, target)
     victim.write(OLD)
     client = victim.connect("data")
-    for proxy in victim.proxies:
-        proxy.stall()
+    links = [link for proxy in victim.proxies for link in proxy.links]
+    for link in links:
+        link.hold()
     in_doubt = start_write(client, LATE, 0)
+    wait_until(lambda: any(LATE in link.held for link in links), "the write to leave")
     for proxy in victim.proxies:
-        for link in proxy.links:
-            link.hold()
-        proxy.down()
-        proxy.resume()
+        proxy.refuse()
+    for proxy in victim.proxies:
+        proxy.cut()
     victim.wait_paths(0, 1)
     held = start_write(client, LATE, len(LATE))
     survivor.reservation("preempt", "2")
