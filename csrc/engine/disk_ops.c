@@ -3,8 +3,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "engine/target_ops.h"
+#include "engine/ceph_ops.h"
+#include "engine/lun_object.h"
 #include "store/file.h"
+#include "store/rbd.h"
 #include "store/sim.h"
 
 struct disk_target_object {
@@ -14,19 +16,6 @@ struct disk_target_object {
 	uint64_t id;
 	uint32_t queue_count;
 	const struct shard *shards[ISERD_MAX_QUEUES];
-};
-
-struct lun_object {
-	struct object object;
-	struct disk_lun_owner owner;
-	struct disk_lun *lun;
-	struct store *store;
-	const struct disk_reservations *unsaved;
-	struct call *opening, *configuring, *watching, *closing;
-
-	/* For a LUN that could not be added: its store is closed before `opening` fails. */
-	struct task store_closed;
-	int error;
 };
 
 /* Every target that has a handle, for the logins on all reactors. */
@@ -134,6 +123,8 @@ static void close_lun(struct object *object, struct call *call)
 {
 	struct lun_object *lun = container_of(object, struct lun_object, object);
 	call_fail(call_unpark(&lun->watching), ECANCELED, "the LUN has been closed");
+	if (lun->is_shared)
+		gateway_close(lun);
 	lun->closing = call;
 	disk_lun_close(lun->lun);
 }
@@ -157,6 +148,7 @@ static void lun_closed(struct disk_lun_owner *owner, int flush_error)
 		fail_open(&lun->store_closed);
 		return;
 	}
+	ceph_object_release(lun->client);
 	if (flush_error)
 		call_fail_errno(lun->closing, flush_error);
 	else
@@ -197,6 +189,8 @@ static void save_reservations(struct disk_lun_owner *owner, const struct disk_re
 
 static struct store *open_store(struct call *call, const struct iserd_lun_args *args, uint32_t queue_count)
 {
+	if (args->sharing)
+		return rbd_store_open(call->reactor, args->settings.size);
 	int fd = call_take_fd(call);
 	if (fd < 0)
 		return sim_store_open(call->reactor, args->settings.size);
@@ -229,7 +223,8 @@ void op_disk_lun_open(struct call *call, struct disk_target_object *disk, const 
 	}
 	log_debug("%.*s does its I/O by %s", (int)sizeof args->name, args->name, store->method);
 	*lun = (struct lun_object){.object.type = &lun_type,
-				   .owner = {save_reservations, lun_closed, lun_ready},
+				   .owner = {save_reservations, lun_closed, lun_ready, gateway_claimed},
+				   .is_shared = args->sharing != ISERD_UNSHARED,
 				   .store = store,
 				   .opening = call,
 				   .store_closed.run = fail_open};
@@ -266,10 +261,10 @@ void op_disk_lun_watch(struct call *call, struct lun_object *lun)
 	answer_watch(lun);
 }
 
-void op_disk_lun_saved(struct call *call, struct lun_object *lun, const uint32_t *succeeded)
+void op_disk_lun_saved(struct call *call, struct lun_object *lun, const uint32_t *outcome)
 {
 	lun->unsaved = NULL;
-	disk_lun_saved(lun->lun, *succeeded);
+	disk_lun_saved(lun->lun, *outcome);
 	reply_disk_lun_saved(call);
 }
 

@@ -182,6 +182,7 @@ static const struct target_transport transport = {
 	.discard = discard,
 	.managed = iscsi_managed,
 	.set_aside = set_aside,
+	.ask_receipt = iscsi_ask_receipt,
 	.ping = iscsi_ping,
 	.timed_out = iscsi_timed_out,
 	.close = close_session,

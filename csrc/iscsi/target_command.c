@@ -186,9 +186,30 @@ static uint8_t *place_at_offset(const struct iscsi_task *task)
 	return task->error ? NULL : (task->staged ? base->staging : base->buffer.data) + base->offset;
 }
 
+void iscsi_ask_receipt(struct target_session *session, uint64_t receipt)
+{
+	struct iscsi_target *target = iscsi_target_of(session);
+	if (target->receipt)
+		return;
+	target->receipt = receipt;
+	target->receipt_stat_sn = target->conn->stat_sn;
+}
+
+/* ExpStatSN acknowledges every earlier status. One beyond what has been sent proves nothing. */
+static void check_receipt(struct iscsi_target *target, const uint8_t *bhs)
+{
+	uint32_t acknowledged = get_be32(bhs + BHS_EXP_STAT_SN) - target->receipt_stat_sn;
+	if (!acknowledged || acknowledged > target->conn->stat_sn - target->receipt_stat_sn)
+		return;
+	target_session_confirm(&target->session, target->receipt);
+	target->receipt = 0;
+}
+
 uint8_t *iscsi_begin_command(struct iscsi_target *target, const uint8_t *bhs, uint32_t length)
 {
 	const struct iserd_iscsi_params *params = &target->conn->params;
+	if (unlikely(target->receipt))
+		check_receipt(target, bhs);
 	/* A command can take long, so it may not use the tasks that are reserved for pings and aborts. */
 	if (unlikely(bhs[0] & ISCSI_IMMEDIATE) && iscsi_unpromised_tasks(target) <= IMMEDIATE_RESERVE) {
 		iscsi_reject(target, bhs, REJECT_IMMEDIATE);

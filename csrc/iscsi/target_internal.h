@@ -52,6 +52,10 @@ struct iscsi_target {
 	struct list unsolicited;
 	struct iscsi_task *arriving; /* the task of the PDU that is being received */
 
+	/* Unless the first is 0, it is confirmed once the initiator acknowledges that StatSN. */
+	uint64_t receipt;
+	uint32_t receipt_stat_sn;
+
 	bool is_ipxe;
 	bool pinged;
 	bool answers_pings;    /* it has sent a NOP-Out of either kind, or uses iSER */
@@ -104,6 +108,7 @@ uint8_t *iscsi_begin_command(struct iscsi_target *target, const uint8_t *bhs, ui
 void iscsi_end_command(struct iscsi_task *task, const struct iscsi_incoming *pdu);
 uint8_t *iscsi_begin_data_out(struct iscsi_target *target, const uint8_t *bhs, uint32_t length);
 void iscsi_end_data_out(struct iscsi_task *task, const struct iscsi_incoming *pdu);
+void iscsi_ask_receipt(struct target_session *session, uint64_t receipt);
 void iscsi_fetch_data(struct target_task *base);
 bool iscsi_send_data(struct target_task *base);
 bool iscsi_send_status(struct target_task *base);

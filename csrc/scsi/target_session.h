@@ -123,6 +123,9 @@ struct target_transport {
 	void (*managed)(struct target_task *task, enum target_outcome outcome);
 	/* The task may wait for any length of time. Lets the initiator send another request in its place. */
 	void (*set_aside)(struct target_task *task);
+	/* Finds out whether the initiator receives what is sent next, and then calls target_session_confirm.
+	 */
+	void (*ask_receipt)(struct target_session *session, uint64_t receipt);
 
 	/* The initiator is silent. Also runs once, without `is_silent`, early in an active session. */
 	void (*ping)(struct target_session *session, bool is_silent);
@@ -203,6 +206,11 @@ static inline void target_session_heard(struct target_session *session)
 {
 	session->silent_ticks = 0;
 	session->heard_at = session->reactor->now;
+}
+
+static inline void target_session_confirm(struct target_session *session, uint64_t receipt)
+{
+	disk_nexus_confirm_receipt(session->nexus, receipt);
 }
 
 static inline bool target_session_is_closing(const struct target_session *session)

@@ -209,10 +209,14 @@ static void on_done(struct disk_task *disk)
 	INVARIANT(task->state == TARGET_EXECUTING);
 	if (unlikely(task->overdue))
 		target_end_overdue(task);
-	if (unlikely(disk->aborted || target_session_is_closing(task->session)))
+	struct target_session *session = task->session;
+	if (unlikely(disk->aborted || target_session_is_closing(session))) {
 		end_aborted(task);
-	else
-		respond(task);
+		return;
+	}
+	if (unlikely(disk->sense_length) && disk_nexus_receipt_due(session->nexus))
+		session->transport->ask_receipt(session, disk_nexus_receipt_due(session->nexus));
+	respond(task);
 }
 
 void target_command_execute(struct target_task *task)

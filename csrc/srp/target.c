@@ -49,6 +49,7 @@ static void send_due_request(struct srp_session *session)
 	session->awaited_response = session->announcement_is_due ? SRP_EVENT_RESPONSE : SRP_CREDIT_RESPONSE;
 	session->credit_request_is_due = session->announcement_is_due = false;
 	session->request_is_unsent = true;
+	session->request_receipt = session->receipt;
 	session->request_work = (struct fabric_work){.opcode = FABRIC_SEND,
 						     .head = session->request,
 						     .head_length = size,
@@ -66,6 +67,15 @@ static void on_request_answered(struct srp_session *session, const uint8_t *iu)
 		return;
 	}
 	session->awaited_response = 0;
+	target_session_confirm(&session->base, session->request_receipt);
+	send_due_request(session);
+}
+
+static void ask_receipt(struct target_session *base, uint64_t receipt)
+{
+	struct srp_session *session = srp_session_of(base);
+	session->credit_request_is_due |= receipt != session->receipt;
+	session->receipt = receipt;
 	send_due_request(session);
 }
 
@@ -168,6 +178,7 @@ static const struct target_transport transport = {
 	.discard = srp_discard,
 	.managed = srp_managed,
 	.set_aside = set_aside,
+	.ask_receipt = ask_receipt,
 	.ping = ping,
 	.timed_out = timed_out,
 	.close = close_session,

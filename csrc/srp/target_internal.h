@@ -42,7 +42,8 @@ struct srp_session {
 	struct fabric_work request_work;
 	uint8_t request[SRP_REPLY_MAX];
 	uint64_t request_tag;
-	uint8_t awaited_response; /* enum srp_opcode, or 0 */
+	uint64_t receipt, request_receipt; /* the latest that is due, and the one that the answer confirms */
+	uint8_t awaited_response;          /* enum srp_opcode, or 0 */
 	bool request_is_unsent, credit_request_is_due, announcement_is_due;
 
 	struct srp_rdma spares[TARGET_SPARES];

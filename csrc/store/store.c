@@ -113,7 +113,7 @@ void store_submit(struct store *store, struct store_request *request)
 void store_complete(struct store_request *request, int error)
 {
 	struct store *store = request->store;
-	bool is_fua = request->block.flags & BLOCK_FUA;
+	bool is_fua = unlikely(request->block.flags & BLOCK_FUA) && !store->writes_through;
 	if (unlikely(is_fua) && store->has_fua && request->block.op == BLOCK_WRITE) {
 		/* The device may have failed in the flush that is part of such a write. */
 		if (error == EIO)

@@ -1,5 +1,5 @@
 /*
- * Local storage behind a LUN. A store belongs to one reactor, and never blocks it on a device.
+ * The storage behind a LUN. A store belongs to one reactor, and never blocks it on a device.
  *
  * Another reactor reaches the same storage through a channel, which is a store too. Reads and writes stay on
  * their channel. Flushes go to the first store, so each covers every channel and all share its failure.
@@ -12,6 +12,9 @@
 #include "reactor/workers.h"
 
 struct store;
+
+/* The error of a store that gateways share, when this one may not use it. No errno value is this large. */
+#define STORE_NOT_OWNED 4096
 
 /*
  * The caller fills in `block`, within the store's size and in whole blocks. Trimmed blocks read as zeroes
@@ -56,7 +59,10 @@ struct store {
 	const char *method;  /* how it does I/O, for the log */
 	uint64_t size;
 	bool thin, holes_zero;
-	bool has_fua; /* the back end honours BLOCK_FUA; otherwise a flush follows the write */
+	bool has_fua;        /* the back end honours BLOCK_FUA; otherwise a flush follows the write */
+	bool writes_through; /* it has no cache, so BLOCK_FUA adds nothing and no flush can fail */
+	/* If gateways share it: until then, no other one serves it. It is on the real clock. */
+	_Atomic uint64_t lease_end;
 
 	/*
 	 * Linux reports lost writes to one flush and then forgets them, so a later flush would succeed

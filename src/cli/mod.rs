@@ -109,7 +109,14 @@ pub fn main() -> ExitCode {
     if fence_agent::is_invoked() {
         return fence_agent::main();
     }
-    match usage::parse::<Cli>().command {
+    let status = run_command(usage::parse::<Cli>().command);
+    // The commands that use Ceph have no other statuses.
+    crate::engine::ceph::exit_if_in_use(status == ExitCode::SUCCESS);
+    status
+}
+
+fn run_command(command: Command) -> ExitCode {
+    match command {
         Command::Run(file) => run::run(&file.config),
         Command::Check(file) => check::run(&file.config),
         Command::Demo(arguments) => tool::run(demo::run(arguments)),

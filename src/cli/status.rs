@@ -13,7 +13,7 @@ use crate::config::parse_duration;
 use crate::control::health::{Cause, Health, Problem, Time, summary, with_source};
 use crate::control::limits::Limits;
 use crate::control::status::{
-    Address, Discovery, Export, Path, SecretInUse, State, Status, Target,
+    Address, Discovery, Export, GatewayRole, Ownership, Path, SecretInUse, State, Status, Target,
 };
 use crate::control::{Request, client};
 use crate::text::format_size;
@@ -159,6 +159,16 @@ fn discovery_table(table: &mut TextTable, sections: &[Discovery]) {
     }
 }
 
+fn ownership(Ownership { role, owner }: Ownership) -> String {
+    match (role, owner) {
+        (GatewayRole::Owner, _) => "owned here".into(),
+        (GatewayRole::Standby, Some(group)) => format!("standby for portal group {group}"),
+        (GatewayRole::Standby, None) => "standby".into(),
+        (GatewayRole::TakingOver, _) => "taking over".into(),
+        (GatewayRole::Unavailable, _) => "unavailable here".into(),
+    }
+}
+
 fn target_table(table: &mut TextTable, targets: &[Target]) {
     table.row(&["TARGET", "LUNS", "SESSIONS"]);
     for target in targets {
@@ -172,9 +182,14 @@ fn target_table(table: &mut TextTable, targets: &[Target]) {
         }
         addresses(table, "portal", &target.portals);
         for lun in &target.luns {
-            let store = lun.path.as_deref().unwrap_or("memory");
-            let with_size = |size| format!("{store}, {}", format_size(size));
-            let what = lun.size.map_or(store.into(), with_size);
+            let store = (lun.rbd.as_ref().map(|image| format!("rbd:{image}")))
+                .unwrap_or_else(|| lun.path.as_deref().unwrap_or("memory").into());
+            let facts = [
+                Some(store),
+                lun.size.map(format_size),
+                lun.gateway.map(ownership),
+            ];
+            let what = Vec::from_iter(facts.into_iter().flatten()).join(", ");
             let kind = format!("LUN {}", lun.lun);
             part(table, &kind, lun.state, &what);
             limits(table, lun.limits);

@@ -1,4 +1,4 @@
-//! `advertise`: where initiators reach a target that is behind a NAT or a port forward.
+//! `advertise`: where initiators reach a target that is behind a NAT or a port forward, or has several gateways.
 
 use std::net::IpAddr;
 
@@ -12,6 +12,15 @@ pub struct Advertised {
     /// `None`: it is listed on every transport.
     pub transport: Option<Transport>,
     pub endpoint: Endpoint,
+    /// `None`: the target's own.
+    pub portal_group: Option<u16>,
+}
+
+/// The tag of an address that is written as iscsiadm prints it: HOST:PORT,TAG.
+fn portal_group(text: &str) -> Option<u16> {
+    let (address, tag) = text.trim().rsplit_once(',')?;
+    let (_, port) = address.rsplit_once([':', ','])?;
+    port.parse::<u16>().and(tag.parse()).ok()
 }
 
 fn parse(text: &str, listen: &[Portal]) -> Result<Advertised, Invalid> {
@@ -42,15 +51,31 @@ fn parse(text: &str, listen: &[Portal]) -> Result<Advertised, Invalid> {
         _ => Ok(Advertised {
             transport,
             endpoint,
+            portal_group: None,
         }),
     }
 }
 
-pub(super) fn validate(list: Field<List<String>>, listen: &[Portal]) -> Vec<Advertised> {
+/// Tags count only on a gateway, since an address may have been pasted from another target with its tag.
+pub(super) fn validate(
+    list: Field<List<String>>,
+    listen: &[Portal],
+    is_gateway: bool,
+) -> Vec<Advertised> {
     let mut seen = Unique::default();
     list.each(|item| {
         let address = item.parse(|text| parse(text, listen))?;
         seen.claim(&address, &item, &address.endpoint, "list it once");
-        Some(address)
+        let tag = item.text().and_then(portal_group);
+        if !is_gateway && tag.is_some_and(|tag| tag != 1) {
+            item.warn(
+                "discovery lists this address in portal group 1, since the target has no `portal_group`",
+                "set `portal_group` if the address is another gateway's, or else leave the tag out",
+            );
+        }
+        Some(Advertised {
+            portal_group: tag.filter(|_| is_gateway),
+            ..address
+        })
     })
 }

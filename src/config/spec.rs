@@ -141,6 +141,7 @@ pub struct Target {
     pub tos: Key<Integer>,
     pub listen: Key<List<String>>,
     pub advertise: Key<List<String>>,
+    pub portal_group: Key<Integer>,
     pub chap: Key<Table<Chap, WithOld>>,
     pub discovery_chap: Key<Table<Chap, WithOld>>,
     pub crc: Key<bool>,
@@ -166,6 +167,7 @@ pub struct Allow {
 pub struct Lun {
     pub id: Key<Integer>,
     pub path: Key<String>,
+    pub rbd: Key<TextOr<Rbd>>,
     pub size: Key<Quantity>,
     pub block_size: Key<Quantity>,
     pub serial: Key<String>,
@@ -178,4 +180,11 @@ pub struct Lun {
     pub format: Key<String>,
     pub iops_limit: Key<Integer>,
     pub bandwidth_limit: Key<Quantity>,
+}
+
+#[derive(Deserialize)]
+pub struct Rbd {
+    pub image: Key<String>,
+    pub conf: Key<String>,
+    pub user: Key<String>,
 }

@@ -1,9 +1,8 @@
-//! `[[target]]`: local storage served to initiators.
+//! `[[target]]`: storage served to initiators.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
-use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
@@ -11,19 +10,17 @@ use super::advertise::{self, Advertised};
 use super::field::{Field, key};
 use super::names::{parse_named_hex_id, parse_own_target_name};
 use super::ports::Ports;
-use super::spec::{self, List, Quantity, TextOr};
+use super::spec::{self, List, TextOr};
 use super::throttle::{self, Throttle};
 use super::validation::{Place, Unique};
 use super::{
-    Chap, Invalid, LunMap, MAX_LUN, MAX_QUEUES, Naa, Network, Portal, TargetChap, Wwid,
-    format_hex_id, lun_map, network, parse_hex_id, parse_iscsi_name, target_chap, wwid,
+    Chap, Invalid, Lun, LunMap, MAX_QUEUES, Network, Portal, TargetChap, format_hex_id, lun,
+    lun_map, network, parse_hex_id, parse_iscsi_name, target_chap,
 };
-use crate::text::{escape_path, quote};
+use crate::text::quote;
 
-/// Room for a UUID.
-const MAX_SERIAL_LENGTH: usize = 36;
-/// The largest file offset.
-const MAX_LUN_SIZE: u64 = i64::MAX.unsigned_abs();
+/// Each portal group has two relative target ports, whose numbers have 16 bits.
+const MAX_PORTAL_GROUP: u16 = u16::MAX / 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -34,6 +31,9 @@ pub struct Target {
     pub listen: Vec<Portal>,
     /// If there are any, discovery lists these addresses instead of those in `listen`.
     pub advertise: Vec<Advertised>,
+    /// All its portals form this one group, so a login through any of them replaces a session. Each gateway
+    /// of a target has another.
+    pub portal_group: u16,
     pub allow: Vec<Allow>,
     /// The default for `allow`. Logins use [`Allow::chap`], which has it filled in.
     pub chap: Option<TargetChap>,
@@ -129,42 +129,11 @@ impl fmt::Display for InitiatorId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lun {
-    pub id: u16,
-    /// A file or a block device. `None`: memory, and then `size` is set.
-    pub path: Option<PathBuf>,
-    /// A multiple of `block_size`.
-    pub size: Option<u64>,
-    pub block_size: u32,
-    pub read_only: bool,
-    pub direct: bool,
-    pub write_cache: bool,
-    /// Printable ASCII, as given or as it follows from `wwid`. Without `wwid` it sets the LUN's identity.
-    pub serial: Option<String>,
-    pub wwid: Option<Wwid>,
-    /// Printable ASCII, like the next.
-    pub vendor: Option<String>,
-    pub product: Option<String>,
-    /// `format = "raw"`: the store is served even if it looks like an image.
-    pub raw: bool,
-    pub throttle: Throttle,
-}
-
-impl Lun {
-    /// Whether the config sets its identity, which then stays when the store is replaced.
-    pub fn has_fixed_identity(&self) -> bool {
-        self.serial.is_some() || self.wwid.is_some()
-    }
-}
-
 /// What no two targets may have in common.
 struct Taken {
     names: Unique<String>,
     guids: Unique<[u8; 8]>,
-    stores: Unique<PathBuf>,
-    serials: Unique<String>,
-    wwids: Unique<Naa>,
+    luns: lun::Taken,
 }
 
 impl Default for Taken {
@@ -172,9 +141,7 @@ impl Default for Taken {
         Self {
             names: Unique::in_all_sources("target"),
             guids: Unique::in_all_sources("guid"),
-            stores: Unique::in_all_sources("store"),
-            serials: Unique::in_all_sources("serial"),
-            wwids: Unique::in_all_sources("wwid"),
+            luns: lun::Taken::default(),
         }
     }
 }
@@ -201,7 +168,9 @@ pub(super) fn targets(
 
 fn luns(table: &Field<spec::Target>, target: &str, taken: &mut Taken) -> Vec<Lun> {
     let mut ids = Unique::in_all_sources(format!("lun of {target}"));
-    key!(table.lun).sections("target.lun", |table, _| lun(table, &mut ids, taken))
+    key!(table.lun).sections("target.lun", |table, _| {
+        lun::validate(table, &mut ids, &mut taken.luns)
+    })
 }
 
 /// `table` has one LUN, and nothing else.
@@ -257,7 +226,8 @@ fn target(
     let name = spelling.as_deref().map(str::to_lowercase);
     let tos = key!(target.tos).within(0..=u8::MAX);
     let (listen, items): (Vec<_>, Vec<_>) = listeners(&target, ports, tos).into_iter().unzip();
-    let advertise = advertise::validate(key!(target.advertise), &listen);
+    let portal_group = key!(target.portal_group).within(1..=MAX_PORTAL_GROUP);
+    let advertise = advertise::validate(key!(target.advertise), &listen, portal_group.is_some());
     let chap = target_chap::validate(key!(target.chap));
     let discovery_chap = target_chap::validate(key!(target.discovery_chap));
     let crc = key!(target.crc).or(true);
@@ -302,6 +272,7 @@ fn target(
         spelling: spelling?,
         listen,
         advertise,
+        portal_group: portal_group.unwrap_or(1),
         allow,
         chap,
         discovery_chap,
@@ -394,138 +365,4 @@ pub fn parse_initiator_id(text: &str) -> Result<InitiatorId, Invalid> {
     parse_iscsi_name(text).map(|name| InitiatorId::Name(name.to_lowercase())).map_err(|error| {
         Invalid::new(error.problem, "write an initiator's whole name (\"iqn. ...\"), an SRP port ID (32 hex digits) or \"*\"")
     })
-}
-
-fn lun(lun: Field<spec::Lun>, ids: &mut Unique<u16>, taken: &mut Taken) -> Option<Lun> {
-    let id_key = key!(lun.id).required("1");
-    let id = id_key.within(0..=MAX_LUN).inspect(|id| {
-        let remedy = "give each LUN of a target its own `id`";
-        ids.claim(id, &id_key, format_args!("LUN {id}"), remedy);
-    });
-    let (path_key, size_key) = (key!(lun.path), key!(lun.size));
-    if !path_key.is_set() && !size_key.is_set() {
-        lun.error(
-            "this LUN has neither `path` nor `size`",
-            "add path = \"FILE OR DEVICE\", or size = \"1GiB\" alone for a LUN in memory",
-        );
-    }
-    let path = path_key.path().inspect(|path| {
-        let remedy = "serve a store as one LUN; a target can have many listeners and initiators";
-        (taken.stores).claim(path, &path_key, escape_path(path), remedy);
-    });
-    let block_size = block_size(key!(lun.block_size)).unwrap_or(512);
-    let size = lun_size(size_key, block_size.into());
-    let (serial, wwid) = identity(&lun, taken);
-    // The other keys are checked even if the ID is unusable.
-    let checked = Lun {
-        id: id.unwrap_or_default(),
-        path,
-        size,
-        block_size,
-        read_only: key!(lun.read_only).or(false),
-        direct: key!(lun.direct).or(false),
-        write_cache: key!(lun.write_cache).or(true),
-        serial,
-        wwid,
-        vendor: inquiry_text(key!(lun.vendor), 8),
-        product: inquiry_text(key!(lun.product), 16),
-        raw: key!(lun.format).parse(check_format).is_some(),
-        throttle: throttle::validate(key!(lun.iops_limit), key!(lun.bandwidth_limit)),
-    };
-    id.map(|_| checked)
-}
-
-fn identity(lun: &Field<spec::Lun>, taken: &mut Taken) -> (Option<String>, Option<Wwid>) {
-    let (serial_key, wwid_key) = (key!(lun.serial), key!(lun.wwid));
-    let needs_path = |field: &Place, what: &str| {
-        if !key!(lun.path).is_set() {
-            field.error(
-                format!("a LUN in memory is blank at each start, so it cannot keep {what}"),
-                format!("remove `{}`, or add a `path`", field.name()),
-            );
-        }
-    };
-    let wwid = wwid_key.parse(wwid::parse);
-    let (wwid, implied) = wwid.inspect(|_| needs_path(&wwid_key, "a WWID")).unzip();
-    let given = serial_key.parse(check_serial);
-    let given = given.inspect(|_| needs_path(&serial_key, "a serial number"));
-    let (serial, serial_place): (_, &Place) = match serial_key.is_set() {
-        true => (given, &serial_key),
-        false => (implied.flatten(), &wwid_key),
-    };
-    let naa = match &wwid {
-        Some(wwid) => Some((wwid.naa.clone(), &wwid_key)),
-        None => (serial.as_deref()).map(|serial| (Naa::of_serial(serial), &serial_key)),
-    };
-    let remedy = "give each LUN its own, or initiators take them for one disk";
-    let mut claim_serial = || {
-        let what = |serial| format!("the serial {}", quote(serial));
-        (serial.as_ref()).is_none_or(|it| taken.serials.claim(it, serial_place, what(it), remedy))
-    };
-    let mut claim_wwid = || {
-        (naa.as_ref()).is_none_or(|(naa, field)| {
-            (taken.wwids).claim(naa, field, format_args!("the WWID {naa}"), remedy)
-        })
-    };
-    // One may follow from the other, and then one error is enough.
-    let _ = match wwid {
-        Some(_) => claim_wwid() && claim_serial(),
-        None => claim_serial() && claim_wwid(),
-    };
-    (serial, wwid)
-}
-
-/// A field of the standard INQUIRY data, which has `length` bytes.
-fn inquiry_text(field: Field<String>, length: usize) -> Option<String> {
-    field.parse(|text| match wwid::is_ascii_field(text, length) {
-        true => Ok(text.to_owned()),
-        false => Err(Invalid::new(
-            format!("{} does not fit SCSI's field", quote(text)),
-            format!("use 1 to {length} ASCII characters, as `lsscsi` or `sg_inq` shows them"),
-        )),
-    })
-}
-
-fn block_size(field: Field<Quantity>) -> Option<u32> {
-    field.check(match field.size(0..=u64::MAX)? {
-        512 => Ok(512),
-        4096 => Ok(4096),
-        other => Err(Invalid::new(
-            format!("blocks of {other} bytes are not supported"),
-            "write 512 or 4096",
-        )),
-    })
-}
-
-fn lun_size(field: Field<Quantity>, block_size: u64) -> Option<u64> {
-    let size = field.size(block_size..=MAX_LUN_SIZE)?;
-    field.check(match size.next_multiple_of(block_size) {
-        whole if whole == size => Ok(size),
-        whole => Err(Invalid::new(
-            format!("{size} bytes is not a whole number of {block_size}-byte blocks"),
-            format!("write {whole}, or a whole number of MiB or GiB"),
-        )),
-    })
-}
-
-fn check_format(format: &str) -> Result<(), Invalid> {
-    match format.eq_ignore_ascii_case("raw") {
-        true => Ok(()),
-        false => Err(Invalid::new(
-            format!("iserd cannot serve the format {}", quote(format)),
-            "convert the image with `qemu-img convert -O raw`; the only value is \"raw\"",
-        )),
-    }
-}
-
-fn check_serial(serial: &str) -> Result<String, Invalid> {
-    if !(1..=MAX_SERIAL_LENGTH).contains(&serial.len())
-        || !serial.bytes().all(|byte| byte.is_ascii_graphic())
-    {
-        return Err(Invalid::new(
-            format!("{} cannot be a serial number", quote(serial)),
-            format!("use 1 to {MAX_SERIAL_LENGTH} ASCII characters, without spaces"),
-        ));
-    }
-    Ok(serial.to_owned())
 }

@@ -173,6 +173,9 @@ pub struct Lun {
     #[serde(flatten)]
     pub health: Health,
     pub path: Option<String>,
+    /// An RBD image or snapshot, as POOL/NAME.
+    pub rbd: Option<String>,
+    pub gateway: Option<Ownership>,
     /// As multipath prints it.
     pub wwid: Option<String>,
     pub size: Option<u64>,
@@ -180,6 +183,24 @@ pub struct Lun {
     pub last_error: Option<String>,
     #[serde(flatten)]
     pub limits: Limits,
+}
+
+/// This daemon's part in a LUN that gateways share.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ownership {
+    pub role: GatewayRole,
+    /// The owner's portal group.
+    pub owner: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GatewayRole {
+    Owner,
+    Standby,
+    TakingOver,
+    #[serde(other)]
+    Unavailable,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

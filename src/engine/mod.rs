@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod call;
+pub mod ceph;
 mod core;
 pub mod disk;
 mod endpoint;

@@ -9,9 +9,6 @@ use crate::proto::login::target::Policy;
 use crate::proto::send_targets::Entry;
 use crate::proto::target_address::TargetAddress;
 
-/// All portals of a target form one group, so a login through any of them replaces a session.
-pub const PORTAL_GROUP: u16 = 1;
-
 /// The initiator may authenticate with the `discovery_chap` of any target that allows it. CHAP is
 /// optional only if one of those targets has none.
 pub fn policy(targets: &[Arc<Target>], caller: Caller) -> Policy {
@@ -21,10 +18,7 @@ pub fn policy(targets: &[Arc<Target>], caller: Caller) -> Policy {
 
 /// The policy that passes whoever meets one of these. `None` asks for nothing.
 pub fn policy_of<'a>(choices: impl IntoIterator<Item = Option<&'a TargetChap>>) -> Policy {
-    let mut policy = Policy {
-        portal_group: PORTAL_GROUP,
-        ..Policy::default()
-    };
+    let mut policy = Policy::default();
     for choice in choices {
         policy.chap_optional |= choice.is_none();
         for chap in choice.into_iter().flat_map(TargetChap::accepted) {
@@ -52,11 +46,6 @@ pub fn used_old_secret(targets: &[Arc<Target>], caller: Caller, proved: &[Chap])
     required.any(|chap| !proved.iter().any(|it| chap.is_current(it)))
 }
 
-fn address(host: String, port: u16) -> TargetAddress {
-    let group = Some(PORTAL_GROUP);
-    TargetAddress { host, port, group }
-}
-
 /// The target's entry for an initiator that reached `portal` at `local`.
 ///
 /// A TargetAddress names no transport, so only the addresses of that initiator's transport are listed.
@@ -64,7 +53,11 @@ pub fn entry(target: &Target, portal: &Portal, local: SocketAddr) -> Entry {
     let advertised = target.advertise.iter();
     let advertised =
         advertised.filter(|each| each.transport.is_none_or(|own| own == portal.transport));
-    let advertised = advertised.map(|each| address(each.endpoint.host.clone(), each.endpoint.port));
+    let advertised = advertised.map(|each| TargetAddress {
+        host: each.endpoint.host.clone(),
+        port: each.endpoint.port,
+        group: each.portal_group.or(Some(target.portal_group)),
+    });
     let mut addresses = Vec::from_iter(advertised);
     if addresses.is_empty() {
         addresses = listening_addresses(target, portal, local);
@@ -89,7 +82,13 @@ fn listening_addresses(target: &Target, portal: &Portal, local: SocketAddr) -> V
     };
     let others = target.listen.iter();
     let others = others.filter(|other| other.transport == portal.transport && *other != portal);
-    let listed = |each: &Portal| Some(address(host(each)?, each.port));
+    let listed = |each: &Portal| {
+        Some(TargetAddress {
+            host: host(each)?,
+            port: each.port,
+            group: Some(target.portal_group),
+        })
+    };
     let portals = [portal].into_iter().chain(others);
     portals.filter_map(listed).collect()
 }

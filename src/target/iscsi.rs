@@ -174,9 +174,11 @@ impl IscsiHandler {
             let targets = registry.targets_on(portal);
             return self.login.admit(&discovery::policy(&targets, caller));
         };
-        let chap = registry.required_chap(&target, caller);
-        let chap = chap.map_err(|error| self.deny(error))?;
-        self.login.admit(&discovery::policy_of([chap.as_ref()]))
+        let terms = registry.login_terms(&target, caller);
+        let (chap, portal_group) = terms.map_err(|error| self.deny(error))?;
+        let mut policy = discovery::policy_of([chap.as_ref()]);
+        policy.portal_group = portal_group;
+        self.login.admit(&policy)
     }
 
     async fn authenticate(&mut self) -> Result<Authenticated, CloseReason> {

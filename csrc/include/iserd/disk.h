@@ -23,6 +23,13 @@ struct iserd_lun_settings {
 	uint8_t read_only, write_cache;
 };
 
+/* What other targets may serve of the same store. */
+enum iserd_sharing {
+	ISERD_UNSHARED,
+	ISERD_SHARED_IMAGE,    /* an RBD image, which one gateway owns at a time */
+	ISERD_SHARED_SNAPSHOT, /* every gateway serves it, and it has no reservations */
+};
+
 struct iserd_lun_args {
 	struct iserd_lun_settings settings;
 	uint32_t block_size;
@@ -30,10 +37,13 @@ struct iserd_lun_args {
 	uint32_t sector_size; /* a block device's own; 0 for a file */
 	uint32_t unmap_granularity;
 	uint16_t id;
+	uint16_t portal_group; /* the target's; it numbers the target ports */
+	uint16_t port_group;   /* for ALUA */
+	uint8_t sharing;       /* enum iserd_sharing */
+	uint8_t image_id[16];  /* names a shared store, whatever identity the LUN is given */
 	uint8_t writable, direct, in_memory, thin, rotational;
 	uint8_t markable;           /* on a file system where store/marker.h is known to work */
 	uint8_t saves_reservations; /* the caller will answer DISK_LUN_WATCH */
-	uint8_t port_group;
 	/* Further descriptors for VPD page 83h. A copy cannot name the LUN by them. */
 	uint8_t designators_length, designators[ISERD_DESIGNATORS_MAX];
 	uint8_t naa[ISERD_NAA_MAX];     /* its type gives its length. Padded with NULs, like the rest. */
@@ -83,7 +93,8 @@ struct iserd_initiator_stats {
 
 struct iserd_registration {
 	uint64_t key;
-	uint32_t id_length;
+	uint16_t id_length;
+	uint16_t portal_group; /* of the gateway through which it was made; 0 on a LUN that is not shared */
 	uint16_t holder, all_ports;
 	uint8_t id[ISERD_TRANSPORT_ID_MAX];
 };
@@ -93,7 +104,50 @@ struct iserd_reservations {
 	uint16_t type;       /* 0: not reserved */
 	uint16_t persistent; /* APTPL: they survive a power loss, not only a restart of the daemon */
 	uint32_t generation;
-	uint32_t unused; /* aligns the registrations */
+	uint32_t
+		revision; /* of the gateways' record; a change that is yet to be saved has that of its base */
+	uint32_t action;  /* the service action of the last change */
+	uint32_t unused;  /* aligns the registrations */
+};
+
+enum iserd_save_outcome {
+	ISERD_SAVE_FAILED,
+	ISERD_SAVE_DONE,
+	ISERD_SAVE_BUSY, /* nothing has changed, and the initiator should try again */
+};
+
+/* The codes of REPORT TARGET PORT GROUPS. */
+enum iserd_access_state {
+	ISERD_ACCESS_OPTIMIZED = 0x0,
+	ISERD_ACCESS_STANDBY = 0x2,
+	ISERD_ACCESS_UNAVAILABLE = 0x3,
+	ISERD_ACCESS_TRANSITIONING = 0xf,
+};
+
+#define ISERD_OTHER_GATEWAYS_MAX 31
+
+struct iserd_port_group {
+	uint16_t id;
+	uint16_t state; /* enum iserd_access_state */
+};
+
+/* What the control plane has learned from Ceph about a shared LUN. */
+struct iserd_gateway_view {
+	/* Until then no other gateway takes over, or answers a change of reservations, without telling this
+	 * one. */
+	uint64_t lease_end;
+	uint64_t length;         /* of the image */
+	uint32_t inactive_state; /* enum iserd_access_state, for whenever the LUN is not active here */
+	uint32_t takes_claims;   /* the caller will answer DISK_LUN_NEXT_CLAIM */
+	uint32_t other_count;
+	struct iserd_port_group others[ISERD_OTHER_GATEWAYS_MAX];
+};
+
+struct iserd_gateway_report {
+	uint64_t transfers;   /* the reads and writes so far */
+	int32_t failure;      /* 0, or the errno value with which the store has stopped by itself */
+	uint16_t is_reserved; /* with RESERVE, which no other gateway knows of */
+	uint16_t is_aborting; /* an aborted command may still write */
 };
 
 struct iserd_simulate_args {

@@ -36,6 +36,8 @@ struct disk_lun_owner {
 	 * closed.
 	 */
 	void (*ready)(struct disk_lun_owner *owner, int error);
+	/* For a shared image: disk_lun_find_claim may have something new. */
+	void (*claimed)(struct disk_lun_owner *owner);
 };
 
 /*
@@ -55,5 +57,23 @@ void disk_lun_hold_for_old_writes(struct disk_lun *lun, bool holds_commands);
 /* Returns 0, or an errno value and then nothing has changed. It is EBUSY until the last `ready` has run. */
 int disk_lun_configure(struct disk_lun *lun, const struct iserd_lun_settings *settings);
 /* Ignored unless a `save` is waiting for it. */
-void disk_lun_saved(struct disk_lun *lun, bool succeeded);
+void disk_lun_saved(struct disk_lun *lun, enum iserd_save_outcome outcome);
 void disk_lun_stats(const struct disk_lun *lun, struct iserd_lun_stats *stats);
+
+/* These are for a shared LUN. It starts inactive, and refuses most commands until it is active. */
+
+/* Fills in `report`, which is zeroed, except for the store's failure. */
+void disk_lun_update(struct disk_lun *lun, const struct iserd_gateway_view *view,
+		     struct iserd_gateway_report *report);
+/* Commands that are running go on. A store that answers STORE_NOT_OWNED makes the LUN inactive too. */
+void disk_lun_set_active(struct disk_lun *lun, bool active);
+bool disk_lun_uses_store(struct disk_lun *lun);
+/* Saved reservations take effect only by this call, also the LUN's own. It takes and returns what the open
+ * does. */
+int disk_lun_adopt(struct disk_lun *lun, const uint8_t *saved, size_t saved_size);
+/*
+ * A claim is a SET TARGET PORT GROUPS that waits until the LUN is active, or until it is refused. This names
+ * the initiator of the oldest, in a zeroed struct. False if there is none.
+ */
+bool disk_lun_find_claim(struct disk_lun *lun, struct iserd_initiator_stats *initiator);
+void disk_lun_refuse_claims(struct disk_lun *lun);

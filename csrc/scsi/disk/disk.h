@@ -143,6 +143,13 @@ bool disk_nexus_reserves(const struct disk_nexus *nexus);
 uint32_t disk_nexus_lun_count(const struct disk_nexus *nexus);
 /* How many commands each of them may always have. A single LUN has no limit. */
 uint32_t disk_nexus_share(const struct disk_nexus *nexus);
+/*
+ * A shared LUN that has become active refuses a nexus until its initiator has shown that it is still there.
+ * After a command with sense data, this is 0 or a number. Once the initiator is known to have received
+ * something that was sent afterwards, the session passes that number to disk_nexus_confirm_receipt.
+ */
+uint64_t disk_nexus_receipt_due(const struct disk_nexus *nexus);
+void disk_nexus_confirm_receipt(struct disk_nexus *nexus, uint64_t receipt);
 
 /* Decodes the CDB and enters the task into the task set. Never calls back. */
 void disk_task_start(struct disk_nexus *nexus, struct disk_task *task);

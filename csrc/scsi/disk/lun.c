@@ -122,6 +122,9 @@ static void recheck(struct task *task)
 	const struct disk_reservations *to_save = is_first ? lun->to_save : NULL;
 	if (to_save)
 		lun->to_save = NULL;
+	bool is_claimed = is_first && lun->gateway.has_new_claim;
+	if (is_claimed)
+		lun->gateway.has_new_claim = false;
 	bool waits = part->is_closed || (is_first && lun->flushing) || (lun->closing && must_stay_open(part));
 	if (!waits && is_first && lun->flush_wanted)
 		start_flush(lun);
@@ -130,6 +133,8 @@ static void recheck(struct task *task)
 	queue_unlock(part->queue);
 	if (to_save)
 		lun->owner->save(lun->owner, to_save);
+	if (is_claimed)
+		lun->owner->claimed(lun->owner);
 }
 
 void lun_set_mode(struct disk_lun *lun, struct lun_mode mode)
@@ -265,8 +270,9 @@ int disk_lun_open(struct disk_target *target, const struct iserd_lun_args *args,
 	lun->args.name[sizeof args->name - 1] = 0;
 	lun->mode.write_cache = args->settings.write_cache;
 	set_limits(lun, args->settings.throttle);
+	gateway_init(lun);
 
-	int error = reservations_restore(lun, saved, saved_size);
+	int error = reservations_parse(saved, saved_size, &lun->reservations);
 	lun_for_each_part(part, lun)
 		error = error ? error : init_part(part, lun);
 	if (error) {
@@ -307,7 +313,8 @@ void disk_lun_close(struct disk_lun *lun)
 		list_for_each(nexus, &target->nexuses, struct disk_nexus, node)
 			detach(nexus, lun);
 	}
-	lun_end_saving(lun, false);
+	lun_end_saving(lun, ISERD_SAVE_FAILED);
+	gateway_end_claims(lun);
 	lun_wake_all(lun);
 	queue_unlock(lun_first_queue(lun));
 }
@@ -347,11 +354,11 @@ int disk_lun_configure(struct disk_lun *lun, const struct iserd_lun_settings *se
 	return error;
 }
 
-void disk_lun_saved(struct disk_lun *lun, bool succeeded)
+void disk_lun_saved(struct disk_lun *lun, enum iserd_save_outcome outcome)
 {
 	queue_lock_all(lun_first_queue(lun));
 	if (!lun->to_save)
-		lun_end_saving(lun, succeeded);
+		lun_end_saving(lun, outcome);
 	queue_unlock(lun_first_queue(lun));
 }
 

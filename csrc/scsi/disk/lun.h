@@ -1,6 +1,7 @@
 /* A target's logical units. queue.h says which mutex guards what. Private to scsi/disk. */
 #pragma once
 
+#include "scsi/disk/gateway.h"
 #include "scsi/disk/problems.h"
 #include "scsi/disk/queue.h"
 
@@ -73,6 +74,7 @@ struct disk_lun {
 	uint32_t open_parts;
 	struct lun_change change;
 	struct lun_problems problems;
+	struct lun_gateway gateway;
 
 	struct iserd_lun_args args;
 	struct throttle throttle; /* it needs no mutex */
@@ -115,7 +117,7 @@ void lun_wake_all(struct disk_lun *lun);
 void lun_set_mode(struct disk_lun *lun, struct lun_mode mode);
 void lun_reset_mode(struct disk_lun *lun);
 /* In commands/reservations_out.c. The save of `saving` is over, if there was one. */
-void lun_end_saving(struct disk_lun *lun, bool succeeded);
+void lun_end_saving(struct disk_lun *lun, enum iserd_save_outcome outcome);
 
 /* Unlocks. `done` may run inside this call. */
 static inline void lun_submit(struct lun_queue *part, struct store_request *request)

@@ -36,7 +36,7 @@ void lun_field_write(uint8_t field[8], uint16_t number)
 void nexus_reset_itl(struct disk_nexus *nexus, const struct disk_lun *lun)
 {
 	uint16_t *itl = itl_flags(nexus, lun);
-	*itl = (*itl & ITL_UNMASKED) | UA_POWER_ON;
+	*itl = (*itl & ITL_UNMASKED) | UA_POWER_ON | (lun->args.sharing ? ITL_GATED : 0);
 	reservations_update_itl(nexus, lun);
 }
 
@@ -82,6 +82,7 @@ struct disk_nexus *disk_nexus_create(struct disk_queue *queue, const struct disk
 		return NULL;
 	}
 	disk_target_retain(target);
+	nexus->confirmed = target->activations;
 	initiator_set_access(nexus, access);
 	set_mask(nexus, access);
 	list_for_each(lun, &target->luns, struct disk_lun, node)
@@ -171,7 +172,7 @@ uint32_t disk_nexus_share(const struct disk_nexus *nexus)
 	return count <= 1 ? UINT32_MAX : min32(max32(DISK_SHARES / count, 1), DISK_SHARE_MAX);
 }
 
-void lun_raise_attention(const struct disk_lun *lun, enum itl_flag attention, const struct disk_nexus *except)
+void lun_raise_attention(const struct disk_lun *lun, unsigned attention, const struct disk_nexus *except)
 {
 	INVARIANT(target_is_locked(lun->target));
 	list_for_each(nexus, &lun->target->nexuses, struct disk_nexus, node)
@@ -189,6 +190,7 @@ enum sense nexus_take_attention(struct disk_nexus *nexus, const struct disk_lun 
 		SENSE_RESERVATIONS_PREEMPTED,
 		SENSE_RESERVATIONS_RELEASED,
 		SENSE_REGISTRATIONS_PREEMPTED,
+		SENSE_ACCESS_CHANGED,
 	};
 	uint16_t *itl = itl_flags(nexus, lun);
 	if (*itl & UA_ANY) {

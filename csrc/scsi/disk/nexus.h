@@ -13,13 +13,16 @@ enum itl_flag {
 	UA_RESERVATIONS_PREEMPTED = 1 << 4,
 	UA_RESERVATIONS_RELEASED = 1 << 5,
 	UA_REGISTRATIONS_PREEMPTED = 1 << 6,
-	UA_ANY = (1 << 7) - 1,
+	UA_ACCESS_CHANGED = 1 << 7,
+	UA_ANY = (1 << 8) - 1,
 
-	ITL_UNMASKED = 1 << 7,
 	/* What the persistent reservation means for this nexus, worked out when it changes. */
 	ITL_NO_READS = 1 << 8,
 	ITL_NO_WRITES = 1 << 9,
 	ITL_REGISTERED = 1 << 10,
+
+	ITL_UNMASKED = 1 << 11,
+	ITL_GATED = 1 << 12, /* its commands must pass gateway_admits */
 };
 
 /* The outcome of an EXTENDED COPY, kept for RECEIVE COPY RESULTS. */
@@ -41,6 +44,8 @@ struct disk_nexus {
 	bool renumbered;   /* it addresses LUNs through `ids`, and not by their IDs */
 	bool luns_changed; /* a unit attention that any one LUN delivers */
 	bool is_limited;   /* its initiator has a limit */
+	/* Counts of the target's activations; see gateway.h. Only its own reactor uses them. */
+	uint64_t confirmed, receipt_due;
 	struct disk_initiator *initiator;
 	struct iserd_io_stats stats; /* without `in_flight` */
 	struct disk_port port;
@@ -79,8 +84,7 @@ void lun_field_write(uint8_t field[8], uint16_t number);
 /* Sets the nexus's flags for a LUN as after a power-on. Masking stays. */
 void nexus_reset_itl(struct disk_nexus *nexus, const struct disk_lun *lun);
 /* Under all the mutexes. Raises a unit attention for every nexus but `except`. */
-void lun_raise_attention(const struct disk_lun *lun, enum itl_flag attention,
-			 const struct disk_nexus *except);
+void lun_raise_attention(const struct disk_lun *lun, unsigned attention, const struct disk_nexus *except);
 /* Clears and returns the most urgent unit attention, or SENSE_NONE. */
 enum sense nexus_take_attention(struct disk_nexus *nexus, const struct disk_lun *lun);
 

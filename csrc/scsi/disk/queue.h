@@ -45,6 +45,7 @@ struct disk_target {
 	_Atomic uint32_t references; /* its creator, each LUN and each nexus have one */
 	struct list nexuses, initiators;
 	uint32_t lost_nexuses; /* those that are draining */
+	uint64_t activations;  /* of its shared LUNs, so far */
 	struct list luns;      /* by rising ID */
 	struct list barriers;
 	struct disk_lun *by_id[ISERD_LUNS];

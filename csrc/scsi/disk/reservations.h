@@ -13,6 +13,18 @@ enum reservation_type {
 	EXCLUSIVE_ACCESS_ALL = 8,
 };
 
+/* The service actions of PERSISTENT RESERVE OUT. */
+enum reservation_action {
+	REGISTER,
+	RESERVE,
+	RELEASE,
+	CLEAR,
+	PREEMPT,
+	PREEMPT_AND_ABORT,
+	REGISTER_IGNORING_KEY,
+	REGISTER_AND_MOVE,
+};
+
 static inline bool admits_registrants(unsigned type)
 {
 	return type >= WRITE_EXCLUSIVE_REGISTRANTS;
@@ -35,10 +47,20 @@ static inline bool holds(const struct disk_reservations *state, const struct ise
 	return registration && (registration->holder || is_held_by_all(state->head.type));
 }
 
+/* The `portal_group` of the registrations that are made here. */
+uint16_t registration_group(const struct disk_lun *lun);
+
 /* Each may return NULL. */
-struct iserd_registration *registration_of(struct disk_reservations *state, const struct disk_port *port);
+struct iserd_registration *registration_of(struct disk_reservations *state, const struct disk_port *port,
+					   uint16_t portal_group);
 struct iserd_registration *sole_holder(struct disk_reservations *state);
 
-/* Sets the LUN's reservations from their saved form. Returns 0, ENOMEM or EBADMSG. */
-int reservations_restore(struct disk_lun *lun, const uint8_t *saved, size_t size);
+/* From their saved form. Returns 0, ENOMEM or EBADMSG. The caller frees `*parsed` in any case. */
+int reservations_parse(const uint8_t *saved, size_t size, struct disk_reservations **parsed);
+/*
+ * Under all the mutexes. Puts `next` in force, with the unit attentions and aborts that its action calls for.
+ * `cause` may be NULL, and gets no unit attention. Returns the old state, for the caller to free.
+ */
+struct disk_reservations *reservations_replace(struct disk_lun *lun, struct disk_reservations *next,
+					       const struct disk_nexus *cause);
 void reservations_update_itl(struct disk_nexus *nexus, const struct disk_lun *lun);

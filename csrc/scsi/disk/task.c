@@ -155,9 +155,14 @@ __attribute__((always_inline)) static inline bool admit(struct disk_task *task)
 	uint16_t itl = *itl_flags(nexus, lun);
 	if (unlikely(!(itl & ITL_UNMASKED)))
 		return refuse(task, SENSE_NO_SUCH_LUN);
-	if (unlikely((itl & UA_ANY) || nexus->luns_changed) && !(flags & ANY_LUN) &&
-	    task->attribute != DISK_FOR_COPY)
-		return refuse(task, nexus_take_attention(nexus, lun));
+	if (unlikely((itl & (UA_ANY | ITL_GATED)) || nexus->luns_changed)) {
+		if (itl & ITL_GATED) {
+			if (!gateway_admits(task))
+				return false;
+		} else if (!(flags & ANY_LUN) && task->attribute != DISK_FOR_COPY) {
+			return refuse(task, nexus_take_attention(nexus, lun));
+		}
+	}
 	if (unlikely(conflicts_with_reservation(task, itl)))
 		return refuse_with_status(task, SCSI_RESERVATION_CONFLICT);
 	if ((flags & MODIFIES) && unlikely(!nexus_may_write(nexus, lun)))
@@ -344,7 +349,9 @@ static void on_store_done(struct block_request *block)
 	else
 		queue_lock(task->queue);
 	task->submitted = FOREVER;
-	if (unlikely(block->error)) {
+	if (unlikely(block->error == STORE_NOT_OWNED)) {
+		gateway_note_loss(task);
+	} else if (unlikely(block->error)) {
 		problems_note_failure(task->part, block);
 		refuse(task, problems_sense(block));
 	} else if (task->step) {

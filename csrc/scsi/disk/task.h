@@ -24,20 +24,23 @@ enum abort_state {
 #define REPORT_LUNS 0xa0
 
 enum command_flag {
-	ANY_LUN = 1 << 0,        /* it also runs on an absent LUN, and reports no unit attention */
-	PASSES_RESERVE = 1 << 1, /* another nexus's RESERVE does not stop it */
-	READS = 1 << 2,          /* an exclusive-access reservation stops it */
-	CONTROLS = 1 << 3,       /* every persistent reservation stops it */
-	MODIFIES = 1 << 4,       /* every persistent reservation stops it, and so does write protection */
-	HAS_RANGE = 1 << 5,      /* the CDB has an LBA and a count, in the usual places */
-	ATOMIC = 1 << 6,         /* nothing else touches its blocks meanwhile */
-	ONE_AT_A_TIME = 1 << 7,  /* among commands with this flag */
-	ORDERED = 1 << 8,        /* whatever its attribute */
-	MAY_BE_SHORT = 1 << 9,   /* it accepts less data-out than the CDB names */
-	NEEDS_THIN = 1 << 10,    /* only thin LUNs have it */
-	COPIES_LIST = 1 << 11,   /* its handler gets a private copy of the parameter list */
-	USES_STORE = 1 << 12,    /* although it has no range and modifies nothing */
-	CHANGES_LUN = 1 << 13,   /* its handler changes what the queues share, so it has all their mutexes */
+	ANY_LUN = 1 << 0,         /* it also runs on an absent LUN, and reports no unit attention */
+	PASSES_RESERVE = 1 << 1,  /* another nexus's RESERVE does not stop it */
+	READS = 1 << 2,           /* an exclusive-access reservation stops it */
+	CONTROLS = 1 << 3,        /* every persistent reservation stops it */
+	MODIFIES = 1 << 4,        /* every persistent reservation stops it, and so does write protection */
+	HAS_RANGE = 1 << 5,       /* the CDB has an LBA and a count, in the usual places */
+	ATOMIC = 1 << 6,          /* nothing else touches its blocks meanwhile */
+	ONE_AT_A_TIME = 1 << 7,   /* among commands with this flag */
+	ORDERED = 1 << 8,         /* whatever its attribute */
+	MAY_BE_SHORT = 1 << 9,    /* it accepts less data-out than the CDB names */
+	NEEDS_THIN = 1 << 10,     /* only thin LUNs have it */
+	COPIES_LIST = 1 << 11,    /* its handler gets a private copy of the parameter list */
+	USES_STORE = 1 << 12,     /* although it has no range and modifies nothing */
+	CHANGES_LUN = 1 << 13,    /* its handler changes what the queues share, so it has all their mutexes */
+	ON_STANDBY = 1 << 14,     /* a gateway runs it even if the LUN is not active there */
+	NEEDS_GATEWAYS = 1 << 15, /* only LUNs that move between gateways have it */
+	RESERVES = 1 << 16,       /* a snapshot lacks it, since no gateway owns that */
 	ANY_STORE_USE = HAS_RANGE | MODIFIES | USES_STORE,
 };
 
@@ -56,7 +59,7 @@ struct disk_command {
 	/* Optional: checks the CDB and sets `length`. False if it refused the command. */
 	bool (*decode)(struct disk_task *task);
 	disk_step *run;
-	uint16_t flags;    /* enum command_flag */
+	uint32_t flags;    /* enum command_flag */
 	uint8_t direction; /* enum scsi_direction */
 	uint8_t kind;      /* enum iserd_io_kind */
 	/* Where the CDB has its allocation length or parameter list length, if it does. */

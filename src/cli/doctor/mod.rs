@@ -1,5 +1,6 @@
 //! `iserd doctor`: whether this host, and the portals that it is to use, are fit for a config.
 
+mod ceph;
 mod devices;
 mod host;
 mod iwpmd;
@@ -129,6 +130,7 @@ pub async fn run(arguments: Arguments) -> Outcome {
     let mut rdma_paths = 0;
     if let Some(config) = config {
         host::check_targets(report, config, &process);
+        ceph::check(report, config).await?;
         rdma_paths = portals::check(report, config).await;
     }
     match config {

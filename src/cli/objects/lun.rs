@@ -11,7 +11,7 @@ use crate::control::Change;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve a file, a block device or memory, as a [[target.lun]] section would
+    /// Serve a file, a block device, an RBD image or memory, as a [[target.lun]] section would
     Add(Box<Add>),
     /// Enlarge a LUN while it is in use
     Resize {
@@ -25,7 +25,7 @@ pub enum Command {
         #[command(flatten)]
         flags: DaemonFlags,
     },
-    /// Flush a LUN and stop serving it. Its file or device stays as it is
+    /// Flush a LUN and stop serving it. Its file, device or image stays as it is
     Remove {
         #[command(flatten)]
         lun: Lun,
@@ -54,10 +54,19 @@ impl From<Lun> for ObjectName {
 pub struct Add {
     #[command(flatten)]
     lun: Lun,
-    /// The file or block device. Without it the LUN is in memory, and blank at each start
-    #[arg(long, required_unless_present = "size")]
+    /// The file or block device. Without it or --rbd the LUN is in memory, and blank at each start
+    #[arg(long, required_unless_present_any = ["size", "rbd", "set"])]
     path: Option<String>,
-    /// A size such as 10GiB. A missing file is created, and a smaller one is enlarged
+    /// An image in Ceph, or a snapshot as POOL/NAME@SNAPSHOT
+    #[arg(long, value_name = "POOL/NAME", conflicts_with = "path")]
+    rbd: Option<String>,
+    /// Ceph's config file [default: /etc/ceph/ceph.conf]
+    #[arg(long, value_name = "FILE", requires = "rbd")]
+    rbd_conf: Option<String>,
+    /// The Ceph user, whose key is in the keyring that Ceph's config names [default: admin]
+    #[arg(long, value_name = "USER", requires = "rbd")]
+    rbd_user: Option<String>,
+    /// A size such as 10GiB. A missing file is created, and a smaller file or image is enlarged
     #[arg(long)]
     size: Option<String>,
     /// 512 or 4096 [default: 512]
@@ -89,6 +98,9 @@ pub struct Add {
 async fn add(add: Add) -> Outcome {
     let mut settings = Settings::default();
     settings.set_path("path", add.path.as_deref())?;
+    settings.set("rbd.image", add.rbd)?;
+    settings.set_path("rbd.conf", add.rbd_conf.as_deref())?;
+    settings.set("rbd.user", add.rbd_user)?;
     settings.set("size", add.size)?;
     settings.set("block_size", add.block_size)?;
     settings.switch("read_only", add.read_only)?;

@@ -39,6 +39,9 @@ pub struct Add {
     /// A portal, such as iser://0.0.0.0. Repeat the flag for more
     #[arg(long, required = true, value_name = "URL")]
     listen: Vec<String>,
+    /// A number that differs on each gateway of the target [default: 1]
+    #[arg(long, value_name = "NUMBER")]
+    portal_group: Option<u16>,
     #[command(flatten)]
     wait: WaitFlag,
     #[command(flatten)]
@@ -95,6 +98,7 @@ pub struct Allow {
 async fn add(add: Add) -> Outcome {
     let mut settings = Settings::default();
     settings.set("listen", Some(add.listen))?;
+    settings.set("portal_group", add.portal_group)?;
     add.chap.add_to(&mut settings)?;
     let name = ObjectName::Target { name: add.name };
     add.flags.add(name, settings, add.wait).await

@@ -255,10 +255,13 @@ pub fn of_sick_path(record: PathProblem) -> Problem {
     recorded(Cause::SickPath, message, times, record.ongoing)
 }
 
-pub fn of_store(record: LunProblem) -> Problem {
-    const CHECK_DISK: &str = "check the disk under it, and the kernel's log";
+pub fn of_store(record: LunProblem, is_in_ceph: bool) -> Problem {
+    let check_store = match is_in_ceph {
+        true => "check the network, and `ceph status`",
+        false => "check the disk under it, and the kernel's log",
+    };
     let (cause, reason, remedy) = match record.cause {
-        LunCause::Stuck => (Cause::StuckLun, "", CHECK_DISK),
+        LunCause::Stuck => (Cause::StuckLun, "", check_store),
         LunCause::Full => (
             Cause::StoreFull,
             "has no space left",
@@ -269,8 +272,8 @@ pub fn of_store(record: LunProblem) -> Problem {
             "refuses writes",
             "make it writable, or set `read_only`",
         ),
-        LunCause::ReadError => (Cause::BadBlock, "cannot read a block", CHECK_DISK),
-        LunCause::WriteError => (Cause::IoError, "cannot write", CHECK_DISK),
+        LunCause::ReadError => (Cause::BadBlock, "cannot read a block", check_store),
+        LunCause::WriteError => (Cause::IoError, "cannot write", check_store),
     };
     let (requests, offset) = (requests(record.count), record.offset);
     let text = match record.cause {

@@ -215,7 +215,10 @@ fn lun_status(lun: &LunStatus) -> status::Lun {
         lun.error.as_deref(),
     ));
     match &lun.stats {
-        Some(stats) => all.extend(stats.problems().into_iter().map(problems::of_store)),
+        Some(stats) => {
+            let describe = |record| problems::of_store(record, lun.image.is_some());
+            all.extend(stats.problems().into_iter().map(describe));
+        }
         None => all.push(problems::of_silent_reactor()),
     }
     status::Lun {
@@ -223,6 +226,8 @@ fn lun_status(lun: &LunStatus) -> status::Lun {
         state,
         health: Health::new(all),
         path: lun.path.as_deref().map(escape_path),
+        rbd: lun.image.as_ref().map(ToString::to_string),
+        gateway: lun.ownership,
         wwid: lun.wwid.as_ref().map(ToString::to_string),
         size: lun.served.then_some(lun.size),
         block_size: lun.served.then_some(lun.block_size),

@@ -1,6 +1,7 @@
 //! A served target's SCSI device and its LUNs.
 
 mod file;
+mod gateway;
 mod initiators;
 mod problems;
 
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 
 pub use self::file::{file_handle, lock_description};
+pub use self::gateway::{AluaState, GatewayView, MAX_OTHER_GATEWAYS};
 pub use self::problems::{LunCause, LunProblem};
 use super::{Engine, Error, Handle, Reactor, op, sys};
 
@@ -20,7 +22,7 @@ const REGISTRATION_HEAD: usize = 16;
 const _: () = assert!(size_of::<sys::iserd_registration>() == REGISTRATION_HEAD + ID_SPACE);
 
 /// Persistent reservations that outlive the daemon. The state folder holds them in this form.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reservations {
     /// SPC's code; 0 if there are only registrations.
     pub reservation_type: u16,
@@ -31,6 +33,21 @@ pub struct Reservations {
     /// APTPL. It is not stored, because it follows from the folder that holds the record.
     #[serde(skip)]
     pub through_power_loss: bool,
+    /// These two are for gateways, whose record has them. An unsaved change has the revision of its base.
+    #[serde(skip)]
+    pub revision: u32,
+    /// The service action of the last change.
+    #[serde(skip)]
+    pub action: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum SaveOutcome {
+    Failed = sys::ISERD_SAVE_FAILED,
+    Done = sys::ISERD_SAVE_DONE,
+    /// Nothing has changed, and the initiator should try again.
+    Busy = sys::ISERD_SAVE_BUSY,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,15 +58,19 @@ pub struct Registration {
     pub transport_id: Vec<u8>,
     pub holder: bool,
     pub all_target_ports: bool,
+    /// That of the gateway through which it was made, if the LUN is shared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub portal_group: Option<u16>,
 }
 
 impl Registration {
     fn encode(&self, bytes: &mut Vec<u8>) {
         let end = bytes.len() + REGISTRATION_HEAD + ID_SPACE;
         // The core refuses a length that does not fit.
-        let length = u32::try_from(self.transport_id.len()).unwrap_or(u32::MAX);
+        let length = u16::try_from(self.transport_id.len()).unwrap_or(u16::MAX);
         bytes.extend(u64::from_be_bytes(self.key).to_ne_bytes());
         bytes.extend(length.to_ne_bytes());
+        bytes.extend(self.portal_group.unwrap_or(0).to_ne_bytes());
         bytes.extend(u16::from(self.holder).to_ne_bytes());
         bytes.extend(u16::from(self.all_target_ports).to_ne_bytes());
         bytes.extend(&self.transport_id);
@@ -59,13 +80,15 @@ impl Registration {
     fn decode(bytes: &[u8]) -> Option<Self> {
         let (key, bytes) = bytes.split_first_chunk()?;
         let (length, bytes) = bytes.split_first_chunk()?;
+        let (portal_group, bytes) = bytes.split_first_chunk()?;
         let (holder, bytes) = bytes.split_first_chunk()?;
         let (all_target_ports, id) = bytes.split_first_chunk()?;
         Some(Self {
             key: u64::from_ne_bytes(*key).to_be_bytes(),
-            transport_id: id.get(..u32::from_ne_bytes(*length) as usize)?.to_vec(),
+            transport_id: id.get(..usize::from(u16::from_ne_bytes(*length)))?.to_vec(),
             holder: *holder != [0, 0],
             all_target_ports: *all_target_ports != [0, 0],
+            portal_group: Some(u16::from_ne_bytes(*portal_group)).filter(|it| *it != 0),
         })
     }
 }
@@ -76,7 +99,9 @@ impl Reservations {
         let mut bytes = count.to_ne_bytes().to_vec();
         bytes.extend(self.reservation_type.to_ne_bytes());
         bytes.extend(u16::from(self.through_power_loss).to_ne_bytes());
-        bytes.extend(self.generation.to_ne_bytes());
+        for word in [self.generation, self.revision, self.action] {
+            bytes.extend(word.to_ne_bytes());
+        }
         bytes.resize(size_of::<sys::iserd_reservations>(), 0);
         for registration in &self.registrations {
             registration.encode(&mut bytes);
@@ -87,6 +112,7 @@ impl Reservations {
 
 pub struct DiskTarget {
     handle: Handle,
+    first: Reactor,
     id: u64,
 }
 
@@ -102,7 +128,11 @@ impl DiskTarget {
             reactors: std::array::from_fn(|index| others.get(index).map_or(0, Reactor::index)),
         };
         let handle = op::disk_target_create(first, &args).await?;
-        Ok(Self { handle, id })
+        Ok(Self {
+            handle,
+            first: first.clone(),
+            id,
+        })
     }
 
     /// Names it for a session on any of its reactors.
@@ -114,7 +144,7 @@ impl DiskTarget {
         self.handle.engine()
     }
 
-    /// With no descriptor, the store is a simulated one.
+    /// With no descriptor, the store is a shared or a simulated one.
     pub async fn open_lun(
         &self,
         args: &sys::iserd_lun_args,
@@ -153,11 +183,13 @@ impl DiskLun {
             registrations,
             generation: head.generation,
             through_power_loss: head.persistent != 0,
+            revision: head.revision,
+            action: head.action,
         })
     }
 
-    pub fn reservations_saved(&self, succeeded: bool) {
-        op::disk_lun_saved(&self.0, &u32::from(succeeded)).post();
+    pub fn reservations_saved(&self, outcome: SaveOutcome) {
+        op::disk_lun_saved(&self.0, &(outcome as u32)).post();
     }
 
     /// Sets how a LUN on a simulated store behaves.

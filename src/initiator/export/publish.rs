@@ -22,7 +22,9 @@ impl ExportTask {
         let others = (self.set.paths.iter()).filter(|it| it.io.route.queue == path.io.route.queue);
         match self.preference(path) {
             _ if path.is_disabled => PathStatus::Disabled,
-            None if path.state == PathState::Spare => PathStatus::Standby,
+            None if matches!(path.state, PathState::Spare | PathState::StandbyGateway) => {
+                PathStatus::Standby
+            }
             None => PathStatus::Down,
             own if own == others.filter_map(|it| self.preference(it)).min() => PathStatus::Active,
             _ => PathStatus::Standby,

@@ -33,6 +33,8 @@ fn routed_path(path: &Path<PathIo>) -> Option<RoutedPath> {
         address: path.address.clone(),
         session: path.io.session.clone(),
         relative_port: path.probe.disk().and_then(|disk| disk.info.relative_port),
+        gateway: path.probe.disk().and_then(|disk| disk.info.gateway),
+        lun: path.io.nexus.as_ref()?.lun,
         entry: path.io.entry.clone(),
     })
 }
@@ -71,6 +73,7 @@ impl ExportTask {
         let port = TargetPort {
             scope: scope.map(|scope| scope.to_string()),
             relative_port: disk.info.relative_port,
+            gateway: disk.info.gateway,
         };
         (!self.set.config.options.read_only && path.io.recorded_port.as_ref() != Some(&port))
             .then_some(port)

@@ -1,18 +1,21 @@
 //! The table of all in-doubt writes, and the task that drives the [`Fence`] of each set.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{debug, error, info, warn};
 
 use super::machine::{Fence, FenceAction, FenceEnd};
 use super::marker::MarkerEntry;
-use super::proof::{Evidence, Proof};
+use super::proof::{Evidence, Proof, is_witness, shows_other_owner};
 use super::records::PathRecord;
 use crate::config::LunAddress;
 use crate::engine::{Peer, WriteOrigin};
@@ -20,6 +23,10 @@ use crate::initiator::probe::{Prober, find_lun};
 use crate::initiator::session::{AlternatePortal, LoginSender, Session, SessionLink};
 use crate::initiator::transport::queue_suffix;
 use crate::initiator::{Failure, lock};
+use crate::proto::scsi::{Gateway, LunId};
+
+/// An owner cannot confirm that it is one while Ceph is slow.
+const WITNESS_RETRY: Duration = Duration::from_millis(500);
 
 /// A path that is one of the volume's routes.
 #[derive(Clone)]
@@ -27,7 +34,9 @@ pub struct RoutedPath {
     pub address: LunAddress,
     pub session: Arc<Session>,
     pub link: SessionLink,
+    pub lun: LunId,
     pub relative_port: Option<u16>,
+    pub gateway: Option<Gateway>,
     pub entry: Option<Arc<MarkerEntry>>,
 }
 
@@ -44,6 +53,9 @@ pub struct InDoubtWrites {
     /// Has the lost session's ID. This reference keeps it logging in until the fence ends.
     session: Mutex<Option<Arc<Session>>>,
     logins: LoginSender,
+    /// Set if the lost session was to one of iserd's gateways. The witness is then a route to another.
+    gateway: Option<Gateway>,
+    witness: watch::Sender<Option<(SessionLink, LunId)>>,
 }
 
 /// Takes as long as the target holds the new session's commands.
@@ -79,6 +91,17 @@ impl InDoubtWrites {
 
     /// `routes` are the working paths of an export of this disk.
     pub fn offer_portals(&self, export: &str, routes: &[RoutedPath]) {
+        let witness = self.gateway.and_then(|lost| {
+            let mut gateways = routes
+                .iter()
+                .filter(|it| it.gateway.is_some_and(|other| is_witness(lost, other)));
+            gateways.next().map(|it| (it.link.clone(), it.lun))
+        });
+        self.witness.send_if_modified(|old| {
+            let login =
+                |it: &Option<(SessionLink, LunId)>| it.as_ref().map(|it| Arc::as_ptr(&it.0.link));
+            login(&witness) != login(&std::mem::replace(old, witness.clone()))
+        });
         if let Some(own) = &*lock(&self.session) {
             // The other queues of its own path offer no other way.
             let is_other = |other: &Arc<Session>| {
@@ -97,8 +120,33 @@ impl InDoubtWrites {
         }
     }
 
+    /// Returns once a witness has shown that it owns the LUN.
+    async fn await_other_owner(&self, lost: Gateway) {
+        let mut witnesses = self.witness.subscribe();
+        loop {
+            let witness = witnesses.borrow_and_update().clone();
+            let ask = async {
+                let (on, lun) = witness?;
+                loop {
+                    match Prober::new(&on.link, lun).gateway_page().await {
+                        Ok(Some(page)) if shows_other_owner(lost, page) => return Some(()),
+                        _ => sleep(WITNESS_RETRY).await,
+                    }
+                }
+            };
+            tokio::select! {
+                biased;
+                _ = witnesses.changed() => {}
+                Some(()) = ask => return,
+            }
+        }
+    }
+
     async fn drive(&self, mut logins: mpsc::UnboundedReceiver<Option<SessionLink>>) -> FenceEnd {
         let (mut latest, mut probe) = (None::<SessionLink>, JoinSet::new());
+        let mut other_owner = pin!(OptionFuture::from(
+            self.gateway.map(|it| self.await_other_owner(it).fuse())
+        ));
         loop {
             let deadline = {
                 let mut fence = lock(&self.fence);
@@ -123,6 +171,7 @@ impl InDoubtWrites {
                     lock(&self.fence).handle_login(Instant::now(), up.as_ref().map(|up| up.login));
                     latest = up;
                 }
+                Some(()) = &mut other_owner => lock(&self.fence).handle_other_owner(),
                 () = sleep_until(deadline) => {}
             }
         }
@@ -158,6 +207,7 @@ impl InDoubtTable {
     pub fn insert(
         self: &Arc<Self>,
         record: PathRecord,
+        gateway: Option<Gateway>,
         ranges: Vec<Range<u64>>,
         fence: Fence,
         entry: Option<Arc<MarkerEntry>>,
@@ -171,6 +221,8 @@ impl InDoubtTable {
             fence: Mutex::new(fence),
             session: Mutex::default(),
             logins,
+            gateway,
+            witness: watch::Sender::default(),
         });
         self.sets.send_modify(|sets| sets.push(writes.clone()));
         self.notify(&writes.record.identity);
@@ -194,6 +246,7 @@ impl InDoubtTable {
 
     fn finish(&self, set: &Arc<InDoubtWrites>, end: FenceEnd) {
         *lock(&set.session) = None;
+        set.witness.send_replace(None);
         let PathRecord {
             export,
             path,

@@ -11,6 +11,7 @@
 //!                             no proof on a login through an alternate portal
 //!
 //!  From any state:  the quarantine ends ─► Ended(QuarantineOver)    the daemon stops ─► Ended(Abandoned)
+//!                   another gateway owns the LUN ─► Ended(Fenced)
 //! ```
 //!
 //! After each `handle_` call and at each [`Fence::poll_timeout`], call [`Fence::poll`].
@@ -149,6 +150,13 @@ impl Fence {
             Err(_) => (self.state, self.login) = (FenceState::AwaitingLogin, None),
         }
         checked
+    }
+
+    /// Another gateway has shown that it owns the LUN.
+    pub fn handle_other_owner(&mut self) {
+        if !matches!(self.state, FenceState::Ended(_)) {
+            self.state = FenceState::Ended(FenceEnd::Fenced);
+        }
     }
 
     /// The daemon is stopping.

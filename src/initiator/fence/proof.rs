@@ -4,13 +4,17 @@
 //! nothing. SCST and FreeBSD's ctld answer first, and hold the new session's commands until the old
 //! one is gone. Another server with the target's name ends nothing at all. So the proof is a command
 //! that the new session has completed on that LUN, and that has shown the same disk.
+//!
+//! A session to one of iserd's gateways has a second proof: another gateway of the same image, asked after the
+//! loss, is the owner. It has blocklisted the first, or has seen it finish its writes. And if the first becomes
+//! the owner again, it serves no session that its host has given up.
 
 use super::records::TargetPort;
 use crate::config::LunAddress;
 use crate::initiator::Failure;
 use crate::initiator::probe::LunInfo;
 use crate::initiator::session::LoginInfo;
-use crate::proto::scsi::Capacity;
+use crate::proto::scsi::{Capacity, Gateway, GatewayPage};
 
 /// The session whose writes are in doubt.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +46,16 @@ impl LostSession {
             Self::Suspected { .. } => true,
         }
     }
+}
+
+/// Whether `other` could show that the sessions of the gateway `lost` write nothing more.
+pub fn is_witness(lost: Gateway, other: Gateway) -> bool {
+    other.image == lost.image && other.portal_group != lost.portal_group
+}
+
+/// `page` must have been asked for after the session to `lost` had ended.
+pub fn shows_other_owner(lost: Gateway, page: GatewayPage) -> bool {
+    page.is_owner && is_witness(lost, page.gateway)
 }
 
 /// What the target answered on the new session.

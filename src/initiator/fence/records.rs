@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::proof::{LostSession, Proof};
 use crate::config::{self, LunAddress, Portal};
 use crate::initiator::probe::{Disk, place};
+use crate::proto::scsi::Gateway;
 
 /// Where at its target a session has arrived.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -16,6 +17,8 @@ pub struct TargetPort {
     /// The logins that can end the session; `None` if there are none.
     pub scope: Option<String>,
     pub relative_port: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<Gateway>,
 }
 
 /// A path on which writes go to a disk.

@@ -36,6 +36,7 @@ fn own_session() -> LostSession {
 
 fn port_7() -> TargetPort {
     TargetPort {
+        gateway: None,
         scope: Some("portal group 7, names 0101010101010101".into()),
         relative_port: Some(1),
     }

@@ -74,7 +74,15 @@ impl VolumeFences {
                 // Nothing says which blocks the crashed daemon was writing.
                 let whole_disk = std::iter::once(0..u64::MAX).collect();
                 let entry = marker.add_path(record.clone());
-                table.insert(record, whole_disk, Fence::new(proof, end), entry, None);
+                let gateway = record.port.as_ref().and_then(|port| port.gateway);
+                table.insert(
+                    record,
+                    gateway,
+                    whole_disk,
+                    Fence::new(proof, end),
+                    entry,
+                    None,
+                );
             }
         }
         let inherited = table.matching(|set| {
@@ -141,7 +149,14 @@ impl VolumeFences {
                     let proof = disk.proof(LostSession::Own { login, port }, path.address);
                     let fence = Fence::new(Some(proof), Instant::now() + quarantine_left);
                     let origin = Some((self.peers[queue].clone(), used.origin));
-                    let set = (context.in_doubt).insert(record, ranges, fence, path.entry, origin);
+                    let set = (context.in_doubt).insert(
+                        record,
+                        path.gateway,
+                        ranges,
+                        fence,
+                        path.entry,
+                        origin,
+                    );
                     path.session.require_login_after(login.number);
                     // Both come before `used` is dropped, which lets the session log in again.
                     set.set_session(path.session);

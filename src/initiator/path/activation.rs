@@ -154,12 +154,14 @@ fn activation_delay<Io>(paths: &[Path<Io>], lun: &InactiveLun, any_active: bool)
     // The target sees nothing wrong with a disabled path's group, and that path will not return by itself.
     let has_left_active =
         (paths.iter()).any(|path| path.is_disabled && path.probe.disk().is_some());
+    // iserd's gateways settle among themselves who takes over, so asking one early does no harm.
+    let may_fail_over = lun.info.inquiry.implicit_alua && lun.info.gateway.is_none();
     let is_untried = any(|probe| matches!(probe, Unknown));
     if any(|probe| matches!(probe, Inactive(lun, _) if lun.state == AccessState::Transitioning)) {
         TRANSITION_TIMEOUT
     } else if has_left_active {
         REPORT_TIMEOUT
-    } else if lun.info.inquiry.implicit_alua
+    } else if may_fail_over
         || lun.state == AccessState::Unavailable
         || lun.groups.is_any_transitioning()
         || any(|probe| matches!(probe, Pending(_)))

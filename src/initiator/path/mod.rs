@@ -45,6 +45,8 @@ pub enum PathState {
     WrongSize(String),
     /// Nothing is wrong with it, but it is yet to be registered, or the reservation admits only another path.
     Spare,
+    /// It leads to one of iserd's gateways, which is ready to take over from the one that is in use.
+    StandbyGateway,
     /// It is one of the volume's routes.
     Routed(Rank),
 }
@@ -61,7 +63,8 @@ impl PathState {
     pub fn problem(&self) -> Option<&String> {
         use PathState::*;
         match self {
-            Disabled | Connecting | SessionDown | AwaitingDisk | Spare | Routed(_) => None,
+            Disabled | Connecting | SessionDown | AwaitingDisk | Spare | StandbyGateway
+            | Routed(_) => None,
             Failed(why) | NotReady(why) | Inactive(why) | WrongDisk(why) => Some(why),
             Unidentified(why) | Blocked(why) | WrongSize(why) => Some(why),
         }

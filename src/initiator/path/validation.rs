@@ -139,7 +139,14 @@ impl<Io> PathSet<Io> {
             ProbeResult::Failed(failure) => return PathState::Failed(failure.to_string()),
             ProbeResult::Pending(failure) => return PathState::NotReady(failure.to_string()),
             ProbeResult::Inactive(lun, _) => {
-                return PathState::Inactive(path.activation.explain(lun));
+                let is_standby_gateway = lun.info.gateway.is_some()
+                    && lun.state == AccessState::Standby
+                    && self.identity_mismatch(&path.address, &lun.info).is_none()
+                    && self.paths.iter().any(|it| self.matching_disk(it).is_some());
+                return match is_standby_gateway {
+                    true => PathState::StandbyGateway,
+                    false => PathState::Inactive(path.activation.explain(lun)),
+                };
             }
             ProbeResult::Ready(disk) => disk,
         };

@@ -19,8 +19,9 @@ use crate::config::LunAddress;
 use crate::engine::{self, Link};
 use crate::proto::Violation;
 use crate::proto::scsi::{
-    AccessState, Ambiguity, BlockLimits, Capacity, Command, Identification, Identity, Inquiry,
-    LunId, Mode, Outcome, Parse, PortGroups, Provisioning, Serial, SupportedPages,
+    AccessState, Ambiguity, BlockLimits, Capacity, Command, Gateway, GatewayPage, Identification,
+    Identity, Inquiry, LunId, Mode, Outcome, Parse, PortGroups, Provisioning, Serial,
+    SupportedPages,
 };
 
 /// A LUN may have several unit attentions queued, and each takes one try.
@@ -39,6 +40,8 @@ pub struct LunInfo {
     pub unreadable: Option<String>,
     pub relative_port: Option<u16>,
     pub port_group: Option<u16>,
+    /// Set if the target is iserd, and serves the LUN from Ceph.
+    pub gateway: Option<Gateway>,
 }
 
 /// A LUN without an identity is known only by where it was found.
@@ -273,7 +276,15 @@ impl<'a> Prober<'a> {
         if info.ambiguity().is_none() && !names.needs_serial(&info.inquiry) {
             self.identity_page = page;
         }
+        if info.inquiry.explicit_alua && self.pages.has(&GatewayPage::COMMAND) {
+            info.gateway = self.gateway_page().await?.map(|page| page.gateway);
+        }
         Ok(())
+    }
+
+    pub async fn gateway_page(&mut self) -> Answer<Option<GatewayPage>> {
+        self.optional(&GatewayPage::COMMAND, GatewayPage::parse)
+            .await
     }
 
     /// Unlike [`Self::info`], this succeeds even if the identity cannot be read.
@@ -284,6 +295,7 @@ impl<'a> Prober<'a> {
             unreadable: None,
             relative_port: None,
             port_group: None,
+            gateway: None,
         };
         match self.read_identity(&mut info).await {
             Err(error @ ProbeError::Unanswered(_)) => return Err(error.into()),

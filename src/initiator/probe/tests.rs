@@ -38,6 +38,7 @@ pub fn disk(identity: &str) -> Disk {
             unreadable: None,
             relative_port: Some(1),
             port_group: None,
+            gateway: None,
         },
         capacity: Capacity {
             size: SIZE,

@@ -5,6 +5,7 @@
 mod alua;
 mod capacity;
 mod defaults;
+mod gateway;
 mod identity;
 mod inquiry;
 mod lun;
@@ -16,6 +17,7 @@ pub mod reservation;
 pub use alua::{AccessState, PortGroups};
 pub use capacity::{BlockLimits, Capacity, Provisioning};
 pub use defaults::Ambiguity;
+pub use gateway::{Gateway, GatewayPage};
 pub use identity::{Identification, Identity, Serial};
 pub use inquiry::{Inquiry, SupportedPages};
 pub use lun::{LunId, LunList};

@@ -294,10 +294,7 @@ impl BackingStore {
     /// Whether `config` can be applied without opening the store again.
     pub fn matches(&self, config: &Lun) -> bool {
         let ours = &self.config;
-        (&ours.path, ours.block_size, &ours.serial)
-            == (&config.path, config.block_size, &config.serial)
-            && (&ours.wwid, &ours.vendor, &ours.product)
-                == (&config.wwid, &config.vendor, &config.product)
+        ours.is_same_disk(config)
             && (ours.direct == config.direct || self.traits.in_memory != 0)
             && (self.traits.writable != 0 || config.read_only)
     }

@@ -1,6 +1,7 @@
 //! How a LUN names itself in INQUIRY data. One that stands in for a LUN of LIO or tgt gives the
 //! designators that it had there, since hosts have made links and identities of them.
 
+use super::supervisor::DesiredLun;
 use crate::config::{Lun, Naa, TGT_TEXT_LENGTH};
 use crate::engine::LunArgs;
 
@@ -50,7 +51,9 @@ fn more_designators(config: &Lun) -> Vec<u8> {
 }
 
 /// Adds the LUN's names to `args`.
-pub fn describe(config: &Lun, serial: &str, args: LunArgs) -> LunArgs {
+pub fn describe(desired: &DesiredLun, serial: &str, args: LunArgs) -> LunArgs {
+    let (config, portal_group) = (&desired.lun, desired.portal_group);
+    let stands_in_for_lio = is_from_lio(config) && config.rbd.is_none() && portal_group == 1;
     let more = more_designators(config);
     LunArgs {
         naa: padded(naa(config, serial).bytes()),
@@ -60,7 +63,8 @@ pub fn describe(config: &Lun, serial: &str, args: LunArgs) -> LunArgs {
         designators_length: u8::try_from(more.len()).expect("the config limits each part"),
         designators: padded(more),
         // Linux remembers a path's group, and multipath looks for its state. LIO's default group is 0.
-        port_group: (!is_from_lio(config)).into(),
+        port_group: if stands_in_for_lio { 0 } else { portal_group },
+        portal_group,
         ..args
     }
 }

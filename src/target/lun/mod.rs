@@ -4,17 +4,19 @@ mod access;
 mod alignment;
 mod backing;
 mod block_device;
+mod gateway;
 mod identity;
 mod image;
 mod inquiry;
 mod own_devices;
+mod rbd;
 mod reservations;
 mod shrinkage;
 mod status;
 mod supervisor;
 pub mod wwids;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
@@ -52,6 +54,7 @@ pub struct LunSet {
     state: Option<StateDir>,
     luns: BTreeMap<u16, LunHandle>,
     realm: [u8; 32],
+    portal_group: u16,
     revision: u64,
 }
 
@@ -86,6 +89,7 @@ impl LunSet {
             state,
             luns: BTreeMap::new(),
             realm: realm(config),
+            portal_group: config.portal_group,
             revision: 0,
         };
         // It removes nothing, so it cannot fail.
@@ -105,9 +109,10 @@ impl LunSet {
     /// Adds, changes and removes LUNs. Stores are looked at again, since they may have grown.
     /// The error says why one that was removed may not have been flushed.
     pub async fn apply(&mut self, config: &config::Target, scope: LunScope) -> Result<(), String> {
-        let realm = realm(config);
-        let is_new_realm = std::mem::replace(&mut self.realm, realm) != realm;
-        let ids = if is_new_realm { LunScope::All } else { scope }.ids();
+        let (realm, portal_group) = (realm(config), config.portal_group);
+        let concerns_all = (self.realm, self.portal_group) != (realm, portal_group);
+        (self.realm, self.portal_group) = (realm, portal_group);
+        let ids = if concerns_all { LunScope::All } else { scope }.ids();
         let wanted = Vec::from_iter(config.luns.iter().filter(|lun| ids.contains(&lun.id)));
         let mut gone = BTreeSet::from_iter(self.luns.range(ids.clone()).map(|(id, _)| *id));
         wanted.iter().for_each(|lun| _ = gone.remove(&lun.id));
@@ -125,6 +130,7 @@ impl LunSet {
             let desired = DesiredLun {
                 lun: lun.clone(),
                 realm,
+                portal_group,
                 revision: self.revision,
             };
             if let Some(handle) = self.luns.get(&lun.id) {
@@ -190,9 +196,16 @@ pub fn share_a_store<'a>(
     removed: impl IntoIterator<Item = &'a config::Lun>,
     wanted: impl IntoIterator<Item = &'a config::Lun>,
 ) -> bool {
-    let freed = BTreeSet::from_iter(removed.into_iter().filter_map(|lun| lun.path.as_ref()));
-    let mut paths = wanted.into_iter().filter_map(|lun| lun.path.as_ref());
-    !freed.is_empty() && paths.any(|path| freed.contains(path))
+    let store = |lun: &'a config::Lun| {
+        (lun.path.is_some() || lun.rbd.is_some())
+            .then_some((&lun.path, lun.rbd.as_ref().map(|it| &it.image)))
+    };
+    let freed = HashSet::<_>::from_iter(removed.into_iter().filter_map(store));
+    !freed.is_empty()
+        && wanted
+            .into_iter()
+            .filter_map(store)
+            .any(|it| freed.contains(&it))
 }
 
 /// A digest of a target's portals, and of the addresses and CHAP credentials that it admits. XCOPY is

@@ -9,16 +9,19 @@ use tracing::debug;
 
 use super::shrinkage;
 use super::supervisor::LunState;
-use crate::config::Naa;
-use crate::config::Throttle;
+use crate::config::{Naa, RbdImage, Throttle};
+use crate::control::status::Ownership;
 use crate::engine::LunStats;
 use crate::problem::{Outage, REACTOR_TIMEOUT};
 
 #[derive(Clone, Debug, Default)]
 pub struct LunStatus {
     pub id: u16,
-    /// `None`: memory.
+    /// With neither this nor `image`, the store is memory.
     pub path: Option<PathBuf>,
+    pub image: Option<RbdImage>,
+    /// For an RBD image that is served, unless it is a snapshot.
+    pub ownership: Option<Ownership>,
     /// Whether initiators see it. If not, `size` is 0 and `serial` is empty.
     pub served: bool,
     pub size: u64,

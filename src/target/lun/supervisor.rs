@@ -1,5 +1,5 @@
 //! The task behind one LUN: it opens the store, tries again while that fails, applies reloads, watches
-//! the store's length, and saves reservations.
+//! the store's length, and saves reservations. `rbd` does all that for a store in Ceph.
 
 use std::io;
 use std::sync::Arc;
@@ -15,8 +15,10 @@ use super::inquiry::{self, padded};
 use super::status::damage;
 use super::wwids::WwidClaim;
 use super::{LunHandle, LunStatus, reservations, shrinkage};
+use crate::config::Naa;
+use crate::control::status::Ownership;
 use crate::descriptors::{Lease, Purpose};
-use crate::engine::disk::{DiskLun, DiskTarget, Reservations};
+use crate::engine::disk::{DiskLun, DiskTarget, Reservations, SaveOutcome};
 use crate::engine::{Error, LunArgs, LunSettings};
 use crate::problem::Outage;
 use crate::state::StateDir;
@@ -33,11 +35,12 @@ const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct DesiredLun {
     pub lun: config::Lun,
     pub realm: [u8; 32],
+    pub portal_group: u16,
     pub revision: u64,
 }
 
 impl DesiredLun {
-    fn settings(&self, size: u64) -> LunSettings {
+    pub fn settings(&self, size: u64) -> LunSettings {
         LunSettings {
             size,
             realm: self.realm,
@@ -51,6 +54,7 @@ impl DesiredLun {
         LunStatus {
             id: self.lun.id,
             path: self.lun.path.clone(),
+            image: self.lun.rbd.as_ref().map(|it| it.image.clone()),
             block_size: self.lun.block_size,
             throttle: self.lun.throttle,
             error,
@@ -81,20 +85,29 @@ impl LunState {
     }
 }
 
+/// What `status` shows of a LUN that is open, whatever its store.
+pub struct Serving {
+    pub lun: Arc<DiskLun>,
+    pub size: u64,
+    pub serial: String,
+    pub wwid: Naa,
+    pub ownership: Option<Ownership>,
+}
+
 struct OpenLun {
-    lun: Arc<DiskLun>,
+    serving: Serving,
     backing: Arc<BackingStore>,
-    wwid: WwidClaim,
-    size: u64,
+    _wwid: WwidClaim,
+    portal_group: u16,
     /// Less than `size` once the store has shrunk.
     intact: u64,
 }
 
 pub struct LunSupervisor {
-    name: String,
-    target: Arc<DiskTarget>,
+    pub(super) name: String,
+    pub(super) target: Arc<DiskTarget>,
     state: Option<StateDir>,
-    desired_state: watch::Receiver<DesiredLun>,
+    pub(super) desired_state: watch::Receiver<DesiredLun>,
     actual: watch::Sender<LunState>,
     logged_error: Option<String>,
     logged_warning: Option<String>,
@@ -145,12 +158,26 @@ impl LunSupervisor {
     async fn run(mut self) -> Result<(), Error> {
         let mut outcome = Ok(());
         while self.desired_state.has_changed().is_ok() {
-            let desired = self.desired_state.borrow_and_update().clone();
-            match self.open(&desired).await {
+            let mut desired = self.desired_state.borrow_and_update().clone();
+            let opened = match desired.lun.rbd.clone() {
+                Some(rbd) => {
+                    self.descriptors = None;
+                    // Boxed, so that the task of every other LUN stays small.
+                    Box::pin(self.serve_image(&mut desired, &rbd))
+                        .await
+                        .map(|()| None)
+                }
+                None => self.open(&desired).await,
+            };
+            match opened {
                 Ok(None) => {}
                 Ok(Some(mut served)) => {
                     self.check_size(&mut served, &desired.lun).await;
-                    self.report(&desired, Some(&served), served.backing.shortfall.clone());
+                    self.report(
+                        &desired,
+                        Some(&served.serving),
+                        served.backing.shortfall.clone(),
+                    );
                     self.serve(&mut served, desired.clone()).await;
                     outcome = self.close(served, desired.lun.id).await;
                 }
@@ -170,7 +197,7 @@ impl LunSupervisor {
 
     async fn close(&mut self, mut served: OpenLun, id: u16) -> Result<(), Error> {
         self.measure(&mut served).await;
-        self.actual.send_modify(|actual| actual.lun = None);
+        self.withdraw();
         // Both descriptors must be closed before another LUN can lock the store. Ours closes on
         // another thread, and the LUN goes offline without waiting for it.
         let (backing, is_simulated) = (served.backing, self.is_simulated());
@@ -180,7 +207,8 @@ impl LunSupervisor {
                 let _ = blocking::run_apart(move || drop(backing)).await;
             }
         };
-        let ((), closed, saved) = tokio::join!(release, served.lun.close(), self.save_shrinkage());
+        let ((), closed, saved) =
+            tokio::join!(release, served.serving.lun.close(), self.save_shrinkage());
         let name = &self.name;
         if let Err(cause) = saved {
             warn!("{name}: the loss of its blocks is not on record: {cause}");
@@ -193,11 +221,27 @@ impl LunSupervisor {
         })
     }
 
+    /// The LUN is about to close.
+    pub(super) fn withdraw(&self) {
+        self.actual.send_modify(|actual| actual.lun = None);
+    }
+
+    pub(super) fn log_opening(&self, serving: &Serving, store: &str) {
+        let Serving { wwid, serial, .. } = serving;
+        let (name, size) = (&self.name, format_size(serving.size));
+        info!("{name} serves {size} of {store}, with WWID {wwid} and serial number {serial}");
+    }
+
     fn is_simulated(&self) -> bool {
         self.target.engine().is_simulated()
     }
 
-    fn report(&mut self, desired: &DesiredLun, served: Option<&OpenLun>, error: Option<String>) {
+    pub(super) fn report(
+        &mut self,
+        desired: &DesiredLun,
+        served: Option<&Serving>,
+        error: Option<String>,
+    ) {
         let name = &self.name;
         match error.as_ref().filter(|_| error != self.logged_error) {
             Some(error) if served.is_some() => warn!("{name}: {error}"),
@@ -209,8 +253,9 @@ impl LunSupervisor {
         if let Some(served) = served {
             status.served = true;
             status.size = served.size;
-            status.serial.clone_from(&served.backing.serial);
-            status.wwid = Some(served.wwid.0.clone());
+            status.serial.clone_from(&served.serial);
+            status.wwid = Some(served.wwid.clone());
+            status.ownership = served.ownership;
         }
         self.actual.send_modify(|actual| {
             *actual = LunState {
@@ -281,22 +326,25 @@ impl LunSupervisor {
             id: desired.lun.id,
             saves_reservations: (self.state.is_some() && backing.is_persistent()).into(),
             name: padded(&self.name),
-            ..inquiry::describe(&desired.lun, &backing.serial, backing.traits)
+            ..inquiry::describe(desired, &backing.serial, backing.traits)
         };
         let [store, for_flushes] = backing.descriptors()?;
         let lun = (self.target).open_lun(&args, store, for_flushes, saved.as_ref());
         let lun = lun.await.map_err(io::Error::other)?;
         let store = (desired.lun.path.as_deref()).map_or("memory".into(), escape_path);
-        let (name, shown, serial) = (&self.name, format_size(size), &backing.serial);
-        info!(
-            "{name} serves {shown} of {store}, with WWID {} and serial number {serial}",
-            wwid.0
-        );
-        Ok(Some(OpenLun {
+        let serving = Serving {
             lun: Arc::new(lun),
-            backing: Arc::new(backing),
-            wwid,
             size,
+            serial: backing.serial.clone(),
+            wwid: wwid.0.clone(),
+            ownership: None,
+        };
+        self.log_opening(&serving, &store);
+        Ok(Some(OpenLun {
+            serving,
+            backing: Arc::new(backing),
+            _wwid: wwid,
+            portal_group: desired.portal_group,
             intact: size,
         }))
     }
@@ -318,9 +366,9 @@ impl LunSupervisor {
                         outcome => outcome.err().map(|cause| cause.to_string()),
                     };
                     self.check_size(served, &desired.lun).await;
-                    self.report(&desired, Some(served), error);
+                    self.report(&desired, Some(&served.serving), error);
                 }
-                unsaved = served.lun.unsaved_reservations() => match unsaved {
+                unsaved = served.serving.lun.unsaved_reservations() => match unsaved {
                     Ok(reservations) => self.save_reservations(served, reservations).await,
                     Err(cause) => return warn!("{} will be opened again: {cause}", self.name),
                 },
@@ -340,7 +388,7 @@ impl LunSupervisor {
 
     async fn check_size(&mut self, served: &mut OpenLun, config: &config::Lun) {
         let length = self.measure(served).await;
-        let warning = length.and_then(|length| size_warning(config, served.size, length));
+        let warning = length.and_then(|length| size_warning(config, served.serving.size, length));
         if let Some(text) = warning.as_ref().filter(|_| warning != self.logged_warning) {
             warn!("{}: {text}", self.name);
         }
@@ -350,14 +398,14 @@ impl LunSupervisor {
     /// Returns the store's length. If it has shrunk, that is logged and left for [`Self::save_shrinkage`].
     async fn measure(&mut self, served: &mut OpenLun) -> Option<u64> {
         let failed = |cause| warn!("{}: cannot measure its store: {cause}", self.name);
-        let stats = served.lun.stats().await.map_err(failed).ok()?;
+        let stats = served.serving.lun.stats().await.map_err(failed).ok()?;
         if stats.intact < served.intact {
             served.intact = stats.intact;
-            self.unsaved_shrinkage = served.backing.shrinkage(served.size, stats.intact);
-            let cause = shrinkage::describe(served.size, &stats).unwrap_or_default();
+            self.unsaved_shrinkage = served.backing.shrinkage(served.serving.size, stats.intact);
+            let cause = shrinkage::describe(served.serving.size, &stats).unwrap_or_default();
             error!("{}: {cause}", self.name);
         }
-        let damage = damage(served.size, &stats);
+        let damage = damage(served.serving.size, &stats);
         if damage != self.actual.borrow().damage {
             self.actual.send_modify(|actual| {
                 actual.damage = damage;
@@ -382,22 +430,29 @@ impl LunSupervisor {
     /// names another one or needs other flags, or it has shrunk.
     async fn reload(&mut self, served: &mut OpenLun, desired: &DesiredLun) -> io::Result<bool> {
         self.measure(served).await;
-        if served.intact < served.size || !served.backing.matches(&desired.lun) {
+        if served.intact < served.serving.size
+            || !served.backing.matches(&desired.lun)
+            || served.portal_group != desired.portal_group
+        {
             return Ok(false);
         }
         // Settings come before any access to the store: write protection must not wait for one that hangs.
         let configure = async |size| {
-            let configured = served.lun.configure(&desired.settings(size)).await;
+            let configured = served.serving.lun.configure(&desired.settings(size)).await;
             configured.map_err(io::Error::other)
         };
-        configure(served.size).await?;
-        let (backing, config, size) = (served.backing.clone(), desired.lun.clone(), served.size);
+        configure(served.serving.size).await?;
+        let (backing, config, size) = (
+            served.backing.clone(),
+            desired.lun.clone(),
+            served.serving.size,
+        );
         let refresh = self.run_unless_changed(move |state| backing.refresh(&config, size, state));
         match refresh.await.unwrap_or(Ok(StoreChange::None))? {
             StoreChange::None => {}
             StoreChange::Grown(size) => {
                 configure(size).await?;
-                (served.size, served.intact) = (size, size);
+                (served.serving.size, served.intact) = (size, size);
                 info!("{} has grown to {}", self.name, format_size(size));
             }
             StoreChange::Replaced => return Ok(false),
@@ -415,7 +470,9 @@ impl LunSupervisor {
         let Some(outcome) = saving.await else { return };
         let refused = |cause| format!("a change of reservations was refused: {cause}");
         let refusal = outcome.err().map(refused);
-        let is_saved = refusal.is_none();
+        let outcome = refusal
+            .as_ref()
+            .map_or(SaveOutcome::Done, |_| SaveOutcome::Failed);
         self.actual.send_modify(|actual| {
             if let Some(text) = refusal.as_ref().filter(|_| refusal != actual.save_error) {
                 error!("{}: {text}", self.name);
@@ -423,6 +480,6 @@ impl LunSupervisor {
             actual.save_error = refusal;
             actual.record_outage();
         });
-        served.lun.reservations_saved(is_saved);
+        served.serving.lun.reservations_saved(outcome);
     }
 }

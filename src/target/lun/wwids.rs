@@ -24,15 +24,15 @@ const PAUSE: Duration = Duration::from_millis(30);
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Store {
     Path(PathBuf),
-    /// Holds the LUN's name.
-    Memory(String),
+    /// Memory or an RBD image, neither of which has a record in the state folder. Holds the LUN's name.
+    Unrecorded(String),
 }
 
 impl Store {
     /// `None` if the config sets the LUN's identity.
     fn with_generated_wwid(name: &str, lun: &Lun) -> Option<Self> {
-        let memory = || Self::Memory(name.into());
-        (!lun.has_fixed_identity()).then(|| lun.path.clone().map_or_else(memory, Self::Path))
+        let unrecorded = || Self::Unrecorded(name.into());
+        (!lun.has_fixed_identity()).then(|| lun.path.clone().map_or_else(unrecorded, Self::Path))
     }
 }
 

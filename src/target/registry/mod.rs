@@ -226,15 +226,16 @@ impl Registry {
         tables.index.with_guid(guid).find(is_here).cloned()
     }
 
-    /// The CHAP that the initiator must pass, or why it may not log in at all.
-    pub fn required_chap(
+    /// The CHAP that the initiator must pass and the portal group that it is told, or why it may not log in.
+    pub fn login_terms(
         &self,
         target: &str,
         caller: Caller,
-    ) -> Result<Option<TargetChap>, AdmissionError> {
+    ) -> Result<(Option<TargetChap>, u16), AdmissionError> {
         let tables = self.tables();
         let target = tables.targets.get(target).ok_or(AdmissionError::NotFound)?;
-        Ok(caller.required_chap(target.admit(caller)?).cloned())
+        let chap = caller.required_chap(target.admit(caller)?).cloned();
+        Ok((chap, target.config.portal_group))
     }
 
     pub fn has_session(&self, request: &SessionRequest, wanted: u16) -> bool {

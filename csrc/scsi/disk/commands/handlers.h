@@ -48,9 +48,12 @@ bool report_luns_run(struct disk_task *task);
 bool read_capacity_10_run(struct disk_task *task);
 bool read_capacity_10_decode(struct disk_task *task);
 bool read_capacity_16_run(struct disk_task *task);
-bool report_port_groups_run(struct disk_task *task);
 bool start_stop_run(struct disk_task *task);
 bool read_defects_run(struct disk_task *task);
+
+/* port_groups.c */
+bool report_port_groups_run(struct disk_task *task);
+bool set_port_groups_run(struct disk_task *task);
 
 /* mode.c */
 bool mode_sense_run(struct disk_task *task);

@@ -7,6 +7,7 @@
 #define PRODUCT "Disk            "
 #define REVISION "0001"
 #define NO_DEVICE 0x7f
+#define EXPLICIT_PORT_GROUPS 0x20
 #define PAGE_MAX 128
 
 /* Keeps the default if `text` is empty. */
@@ -40,9 +41,11 @@ static bool answer_standard(struct disk_task *task)
 		const struct iserd_lun_args *args = &task->lun->args;
 		put_name(data + 8, args->vendor, sizeof args->vendor);
 		put_name(data + 16, args->product, sizeof args->product);
+		if (args->sharing == ISERD_SHARED_IMAGE)
+			data[5] |= EXPLICIT_PORT_GROUPS;
 	}
 	put_be16(data + 58, SAM_5);
-	put_be16(data + 60, relative_port(task->nexus->port.id) == RELATIVE_PORT_SRP ? SRP : ISCSI);
+	put_be16(data + 60, port_protocol(task->nexus->port.id) == PROTOCOL_SRP ? SRP : ISCSI);
 	put_be16(data + 62, SPC_4);
 	put_be16(data + 64, SBC_3);
 	return disk_task_reply(task, data, sizeof data);
@@ -86,9 +89,11 @@ static size_t device_identification(const struct disk_task *task, uint8_t *page)
 	size_t more = min32(lun->args.designators_length, ISERD_DESIGNATORS_MAX);
 	memcpy(at, lun->args.designators, more);
 	at += more;
-	at = put_designator(at, port_coding, OF_PORT | RELATIVE_PORT,
-			    (uint8_t[4]){[3] = (uint8_t)relative_port(port)}, 4);
-	at = put_designator(at, port_coding, OF_PORT | GROUP, (uint8_t[4]){[3] = lun->args.port_group}, 4);
+	uint8_t number[4];
+	put_be32(number, relative_port(port_protocol(port), lun->args.portal_group));
+	at = put_designator(at, port_coding, OF_PORT | RELATIVE_PORT, number, sizeof number);
+	put_be32(number, lun->args.port_group);
+	at = put_designator(at, port_coding, OF_PORT | GROUP, number, sizeof number);
 	return (size_t)(at - page);
 }
 
@@ -131,17 +136,32 @@ static size_t provisioning(const struct disk_task *task, uint8_t *page)
 	return 8;
 }
 
+/* iserd's own page, by which its initiator fences the sessions of another gateway. docs/scsi.md has the
+ * format. */
+static size_t gateway(const struct disk_task *task, uint8_t *page)
+{
+	static const char signature[16] = "iserd gateway";
+	const struct disk_lun *lun = task->lun;
+	memcpy(page + 4, signature, sizeof signature);
+	memcpy(page + 20, lun->args.image_id, sizeof lun->args.image_id);
+	put_be16(page + 36, lun->args.portal_group);
+	page[38] = gateway_is_confirmed_owner(lun);
+	return 40;
+}
+
+/* Only a gateway has the last one. */
 static const struct {
 	uint8_t code;
 	size_t (*fill)(const struct disk_task *task, uint8_t *page);
 } pages[] = {
 	{0x00, list_pages},   {0x80, serial_number},   {0x83, device_identification},
 	{0xb0, block_limits}, {0xb1, characteristics}, {0xb2, provisioning},
+	{0xe5, gateway},
 };
 
 static size_t page_count(const struct disk_task *task)
 {
-	return task->lun ? ARRAY_SIZE(pages) : 1;
+	return task->lun ? ARRAY_SIZE(pages) - (task->lun->args.sharing != ISERD_SHARED_IMAGE) : 1;
 }
 
 static size_t list_pages(const struct disk_task *task, uint8_t *page)

@@ -88,7 +88,9 @@ static void read_full_status(struct disk_task *task, struct disk_reservations *s
 		put_be64(head, registration->key);
 		head[12] = (registration->all_ports ? 0x02 : 0) | holds(state, registration);
 		head[13] = holds(state, registration) ? (uint8_t)state->head.type : 0;
-		put_be16(head + 18, relative_port(registration->id));
+		uint16_t group = registration->portal_group ? registration->portal_group
+							    : task->lun->args.portal_group;
+		put_be16(head + 18, relative_port(port_protocol(registration->id), group));
 		put_be32(head + 20, registration->id_length);
 		disk_task_reply(task, head, sizeof head);
 		disk_task_reply(task, registration->id, registration->id_length);
@@ -101,6 +103,7 @@ bool reservations_in_run(struct disk_task *task)
 		read_keys, read_reservation, report_capabilities, read_full_status};
 	if (task->lun->reserved_by)
 		return refuse_with_status(task, SCSI_RESERVATION_CONFLICT);
-	actions[task->cdb[1] & 3](task, task->lun->reservations);
+	if (gateway_knows_reservations(task))
+		actions[task->cdb[1] & 3](task, task->lun->reservations);
 	return TASK_FINISHED;
 }

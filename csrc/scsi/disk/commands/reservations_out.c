@@ -1,7 +1,8 @@
 /*
  * PERSISTENT RESERVE OUT. A command changes a copy of the state. The copy is saved, unless the LUN does not
  * outlive the daemon, and only then takes effect. So a command that fails changes nothing, and no initiator
- * sees a change that a restart could undo.
+ * sees a change that a restart could undo. On a shared LUN, every gateway adopts the copy before it counts as
+ * saved.
  */
 #include <stdlib.h>
 
@@ -11,25 +12,12 @@
 
 #define LIST_LENGTH 24U
 
-enum action {
-	REGISTER,
-	RESERVE,
-	RELEASE,
-	CLEAR,
-	PREEMPT,
-	PREEMPT_AND_ABORT,
-	REGISTER_IGNORING_KEY,
-	REGISTER_AND_MOVE,
-};
-
 struct reservation_change {
 	struct disk_task *task;
-	enum action action;
+	enum reservation_action action;
 	uint64_t key, action_key;
 	struct disk_reservations *next; /* with room for one more registration */
 	struct iserd_registration *own; /* in `next`; NULL if the caller is not registered */
-	/* Unit attentions for the other registrants: those that it removes, and those that stay. */
-	uint16_t for_removed, for_remaining;
 	struct disk_barrier barrier;
 };
 
@@ -64,7 +52,8 @@ static void compact(struct disk_reservations *state)
 		release(state);
 }
 
-static struct iserd_registration *add(struct reservation_change *change, const struct disk_port *port)
+static struct iserd_registration *add(struct reservation_change *change, const struct disk_port *port,
+				      uint16_t portal_group)
 {
 	struct disk_reservations *state = change->next;
 	/* Read-only initiators must leave room for the others to register. */
@@ -73,7 +62,8 @@ static struct iserd_registration *add(struct reservation_change *change, const s
 		return NULL;
 	}
 	struct iserd_registration *added = &state->registrations[state->head.count++];
-	*added = (struct iserd_registration){.key = change->action_key, .id_length = port->length};
+	*added = (struct iserd_registration){
+		.key = change->action_key, .id_length = port->length, .portal_group = portal_group};
 	memcpy(added->id, port->id, port->length);
 	return added;
 }
@@ -98,17 +88,14 @@ static bool do_register(struct reservation_change *change)
 	if (!own && !change->action_key)
 		return true;
 	if (!own) {
-		own = add(change, &change->task->nexus->port);
+		own = add(change, &change->task->nexus->port, registration_group(change->task->lun));
 		if (!own)
 			return false;
 		own->all_ports = (change->task->data[20] & 0x04) != 0;
 	}
 	own->key = change->action_key;
-	if (!own->key && own->holder) {
-		if (admits_registrants(change->next->head.type))
-			change->for_remaining = UA_RESERVATIONS_RELEASED;
+	if (!own->key && own->holder)
 		release(change->next);
-	}
 	return set_persistence(change, 20);
 }
 
@@ -141,8 +128,6 @@ static bool do_release(struct reservation_change *change)
 		return true;
 	if (type != requested_type(change))
 		return refuse(change->task, SENSE_INVALID_RELEASE);
-	if (admits_registrants(type))
-		change->for_remaining = UA_RESERVATIONS_RELEASED;
 	release(change->next);
 	return true;
 }
@@ -150,7 +135,6 @@ static bool do_release(struct reservation_change *change)
 static bool do_clear(struct reservation_change *change)
 {
 	change->next->head.count = 0;
-	change->for_removed = UA_RESERVATIONS_PREEMPTED;
 	return true;
 }
 
@@ -174,9 +158,6 @@ static bool do_preempt(struct reservation_change *change)
 	}
 	if (!found)
 		return conflict(change);
-	change->for_removed = UA_REGISTRATIONS_PREEMPTED;
-	if (takes_over && type != requested_type(change))
-		change->for_remaining = UA_RESERVATIONS_RELEASED;
 	return !takes_over || take_as_requested(change);
 }
 
@@ -191,15 +172,20 @@ static bool do_move(struct reservation_change *change)
 		return refuse_parameter(task, 8);
 	if (get_be32(list + 20) > task->length - LIST_LENGTH)
 		return refuse(task, SENSE_PARAMETER_LIST_LENGTH);
+	const struct iserd_lun_args *args = &task->lun->args;
+	uint16_t target_port = get_be16(list + 18),
+		 group = args->sharing ? (uint16_t)((target_port + 1) / 2) : 0;
 	struct disk_port port;
-	if (!port_parse(&port, list + LIST_LENGTH, get_be32(list + 20)) ||
-	    port_is(&task->nexus->port, port.id, port.length))
+	if (!port_parse(&port, list + LIST_LENGTH, get_be32(list + 20)))
 		return refuse_parameter(task, LIST_LENGTH);
-	if (get_be16(list + 18) != relative_port(port.id))
+	struct iserd_registration *new_holder = registration_of(change->next, &port, group);
+	if (new_holder == change->own)
+		return refuse_parameter(task, LIST_LENGTH);
+	if (target_port != relative_port(port_protocol(port.id), group ? group : args->portal_group) ||
+	    (args->sharing && !group))
 		return refuse_parameter(task, 18);
-	struct iserd_registration *new_holder = registration_of(change->next, &port);
 	if (!new_holder)
-		new_holder = add(change, &port);
+		new_holder = add(change, &port, group);
 	if (!new_holder)
 		return false;
 	take(change->next, new_holder, change->next->head.type);
@@ -229,7 +215,7 @@ static bool prepare(struct reservation_change *change)
 		return refuse(task, SENSE_WRITE_PROTECTED);
 	change->key = get_be64(task->data);
 	change->action_key = get_be64(task->data + 8);
-	change->own = registration_of(change->next, &task->nexus->port);
+	change->own = registration_of(change->next, &task->nexus->port, registration_group(task->lun));
 	if (!registers && (!change->own || change->own->key != change->key))
 		return conflict(change);
 	if (!actions[change->action](change))
@@ -255,30 +241,10 @@ static void on_preempted_tasks_ended(struct disk_barrier *barrier)
 	disk_task_finish(task);
 }
 
-static void notify(const struct reservation_change *change, struct disk_nexus *nexus, struct disk_lun *lun)
-{
-	uint16_t *itl = itl_flags(nexus, lun);
-	bool was_registered = *itl & ITL_REGISTERED;
-	reservations_update_itl(nexus, lun);
-	if (!was_registered)
-		return;
-	bool removed = !(*itl & ITL_REGISTERED);
-	if (nexus != change->task->nexus)
-		*itl |= removed ? change->for_removed : change->for_remaining;
-	if (removed && change->action == PREEMPT_AND_ABORT)
-		nexus_preempt_tasks(nexus, lun);
-}
-
 /* On any queue, under all the mutexes. Returns TASK_PENDING if a barrier will end the task. */
 static bool commit(struct reservation_change *change)
 {
-	struct disk_lun *lun = change->task->lun;
-	INVARIANT(target_is_locked(lun->target));
-	struct disk_reservations *old = lun->reservations;
-	lun->reservations = change->next;
-	change->next = old;
-	list_for_each(nexus, &lun->target->nexuses, struct disk_nexus, node)
-		notify(change, nexus, lun);
+	change->next = reservations_replace(change->task->lun, change->next, change->task->nexus);
 	if (change->action != PREEMPT_AND_ABORT) {
 		free_change(change);
 		return TASK_FINISHED;
@@ -289,7 +255,7 @@ static bool commit(struct reservation_change *change)
 	return TASK_PENDING;
 }
 
-void lun_end_saving(struct disk_lun *lun, bool succeeded)
+void lun_end_saving(struct disk_lun *lun, enum iserd_save_outcome outcome)
 {
 	struct reservation_change *change = lun->saving;
 	if (!change)
@@ -297,17 +263,44 @@ void lun_end_saving(struct disk_lun *lun, bool succeeded)
 	struct disk_task *task = change->task;
 	lun->saving = NULL;
 	lun->to_save = NULL;
-	if (!succeeded) {
+	if (outcome == ISERD_SAVE_BUSY)
+		refuse_with_status(task, SCSI_BUSY);
+	else if (outcome != ISERD_SAVE_DONE)
 		refuse(task, SENSE_INTERNAL_FAILURE);
+	bool commits = outcome == ISERD_SAVE_DONE && !lun->args.sharing;
+	if (!commits)
 		free_change(change);
-	}
-	if (!succeeded || commit(change) == TASK_FINISHED)
+	if (!commits || commit(change) == TASK_FINISHED)
 		disk_task_post_finish(task);
+}
+
+static bool is_outcome_of(const struct reservation_change *change, const struct disk_reservations *state)
+{
+	const struct disk_reservations *own = change->next;
+	return state->head.revision == own->head.revision + 1 && state->head.count == own->head.count &&
+	       memcmp(state->registrations, own->registrations,
+		      own->head.count * sizeof own->registrations[0]) == 0;
+}
+
+int disk_lun_adopt(struct disk_lun *lun, const uint8_t *saved, size_t saved_size)
+{
+	struct disk_reservations *state;
+	int error = reservations_parse(saved, saved_size, &state);
+	if (!error) {
+		queue_lock_all(lun_first_queue(lun));
+		bool is_own = lun->saving && is_outcome_of(lun->saving, state);
+		state = reservations_replace(lun, state, is_own ? lun->saving->task->nexus : NULL);
+		queue_unlock(lun_first_queue(lun));
+	}
+	free(state);
+	return error;
 }
 
 bool reservations_out_run(struct disk_task *task)
 {
 	struct disk_lun *lun = task->lun;
+	if (!gateway_knows_reservations(task))
+		return TASK_FINISHED;
 	const struct iserd_reservations *current = &lun->reservations->head;
 	struct reservation_change *change = malloc(sizeof *change);
 	struct disk_reservations *next = malloc(disk_reservations_size(current->count + 1));
@@ -323,7 +316,9 @@ bool reservations_out_run(struct disk_task *task)
 		free_change(change);
 		return TASK_FINISHED;
 	}
-	if (lun->args.saves_reservations && memcmp(next, lun->reservations, size) != 0) {
+	bool differs = memcmp(next, lun->reservations, size) != 0;
+	next->head.action = change->action;
+	if (lun->args.saves_reservations && differs) {
 		INVARIANT(!lun->saving);
 		lun->saving = change;
 		lun->to_save = next;

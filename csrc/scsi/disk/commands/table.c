@@ -42,10 +42,11 @@
 #define MODE_SELECT NULL, mode_select_run, CONTROLS | ORDERED | COPIES_LIST | CHANGES_LUN
 /* GOOD tells the initiator that the blocks need not have reached the cache. */
 #define PRE_FETCH NULL, do_nothing, HAS_RANGE | READS, NO_DATA
-#define RESERVATIONS_IN(action) NULL, reservations_in_run, 0, IN(7, 2), ACTION(0x5e, action, [7] = B2)
+#define RESERVATIONS_IN(action)                                                                              \
+	NULL, reservations_in_run, ON_STANDBY, IN(7, 2), ACTION(0x5e, action, [7] = B2)
 #define RESERVATIONS_OUT(action, type)                                                                       \
-	NULL, reservations_out_run, ONE_AT_A_TIME | COPIES_LIST | CHANGES_LUN, OUT(5, 4),                    \
-		ACTION(0x5f, action, type, [5] = B4)
+	NULL, reservations_out_run, ONE_AT_A_TIME | COPIES_LIST | CHANGES_LUN | ON_STANDBY | RESERVES,       \
+		OUT(5, 4), ACTION(0x5f, action, type, [5] = B4)
 
 static bool report_opcodes_run(struct disk_task *task);
 
@@ -64,13 +65,13 @@ static const struct disk_command commands[] = {
 	{WRITE, RANGE_6(0x0a)},
 	{inquiry_decode, inquiry_run, ANY_LUN, IN(3, 2), .usage = {SCSI_INQUIRY, 0x01, 0xff, B2}},
 	{MODE_SELECT, OUT(4, 1), .usage = {0x15, 0x11, 0, 0, 0xff}},
-	{NULL, reserve_run, CHANGES_LUN, NO_DATA, .usage = {0x16}},
+	{NULL, reserve_run, CHANGES_LUN | RESERVES, NO_DATA, .usage = {0x16}},
 	{NULL, release_run, PASSES_RESERVE | CHANGES_LUN, NO_DATA, .usage = {0x17}},
-	{NULL, mode_sense_run, READS, IN(4, 1), .usage = {0x1a, 0x08, B3}},
+	{NULL, mode_sense_run, READS | ON_STANDBY, IN(4, 1), .usage = {0x1a, 0x08, B3}},
 	{NULL, start_stop_run, USES_STORE, NO_DATA, .usage = {0x1b, 0x01, 0, 0, 0xf7}},
 	/* PREVENT ALLOW MEDIUM REMOVAL, which has no effect as the medium is not removable. */
 	{NULL, do_nothing, 0, NO_DATA, .usage = {0x1e, 0, 0, 0, 0x03}},
-	{read_capacity_10_decode, read_capacity_10_run, PASSES_RESERVE, IN(0, 0), .usage = {0x25}},
+	{read_capacity_10_decode, read_capacity_10_run, PASSES_RESERVE | ON_STANDBY, IN(0, 0), .usage = {0x25}},
 	{READ, RANGE_10(SCSI_READ_10, DPO_FUA)},
 	{WRITE, RANGE_10(SCSI_WRITE_10, DPO_FUA)},
 	{WRITE_AND_VERIFY, RANGE_10(0x2e, 0x12)},
@@ -81,9 +82,9 @@ static const struct disk_command commands[] = {
 	{WRITE_SAME, RANGE_10(0x41, 0x08)},
 	{unmap_decode, unmap_run, MODIFIES | NEEDS_THIN, OUT(7, 2), .usage = {SCSI_UNMAP, [7] = B2}},
 	{MODE_SELECT, OUT(7, 2), .usage = {0x55, 0x11, [7] = B2}},
-	{NULL, reserve_run, CHANGES_LUN, NO_DATA, .usage = {0x56}},
+	{NULL, reserve_run, CHANGES_LUN | RESERVES, NO_DATA, .usage = {0x56}},
 	{NULL, release_run, PASSES_RESERVE | CHANGES_LUN, NO_DATA, .usage = {0x57}},
-	{NULL, mode_sense_run, READS, IN(7, 2), .usage = {0x5a, 0x18, B2, [7] = B2}},
+	{NULL, mode_sense_run, READS | ON_STANDBY, IN(7, 2), .usage = {0x5a, 0x18, B2, [7] = B2}},
 	{RESERVATIONS_IN(0)},
 	{RESERVATIONS_IN(1)},
 	{RESERVATIONS_IN(2)},
@@ -109,11 +110,14 @@ static const struct disk_command commands[] = {
 	{PRE_FETCH, RANGE_16(0x90, IMMED)},
 	{SYNCHRONIZE, RANGE_16(0x91, 0x06)},
 	{WRITE_SAME, RANGE_16(SCSI_WRITE_SAME_16, 0x09)},
-	{NULL, read_capacity_16_run, PASSES_RESERVE, IN(10, 4), ACTION(SCSI_SERVICE_ACTION_IN_16, 0x10, [10] = B4)},
+	{NULL, read_capacity_16_run, PASSES_RESERVE | ON_STANDBY, IN(10, 4),
+	 ACTION(SCSI_SERVICE_ACTION_IN_16, 0x10, [10] = B4)},
 	{NULL, lba_status_run, READS | USES_STORE, IN(10, 4), ACTION(SCSI_SERVICE_ACTION_IN_16, 0x12, B8, B4)},
 	{report_luns_decode, report_luns_run, ANY_LUN, IN(6, 4), .usage = {REPORT_LUNS, 0, 0xff, [6] = B4}},
-	{NULL, report_port_groups_run, PASSES_RESERVE, IN(6, 4), ACTION(0xa3, 0xea, [6] = B4)},
-	{NULL, report_opcodes_run, READS, IN(6, 4), ACTION(0xa3, 0x0c, 0x87, B3, B4)},
+	{NULL, report_port_groups_run, PASSES_RESERVE | ON_STANDBY, IN(6, 4), ACTION(0xa3, 0xea, [6] = B4)},
+	{NULL, report_opcodes_run, READS | ON_STANDBY, IN(6, 4), ACTION(0xa3, 0x0c, 0x87, B3, B4)},
+	{NULL, set_port_groups_run, NEEDS_GATEWAYS | ON_STANDBY | COPIES_LIST | CHANGES_LUN, OUT(6, 4),
+	 ACTION(0xa4, 0x0a, [6] = B4)},
 	{READ, RANGE_12(0xa8, DPO_FUA)},
 	{WRITE, RANGE_12(0xaa, DPO_FUA)},
 	{WRITE_AND_VERIFY, RANGE_12(0xae, 0x12)},
@@ -123,7 +127,8 @@ static const struct disk_command commands[] = {
 /* clang-format on */
 
 static const struct disk_command *const commands_end = commands + ARRAY_SIZE(commands);
-static const struct disk_command unknown_command = {NULL, do_nothing, PASSES_RESERVE, NO_DATA, .usage = {0}};
+static const struct disk_command unknown_command = {NULL, do_nothing, PASSES_RESERVE | ON_STANDBY, NO_DATA,
+						    .usage = {0}};
 static const struct disk_command *first_by_opcode[256];
 
 static __attribute__((constructor)) void index_commands(void)
@@ -140,15 +145,27 @@ static uint8_t cdb_length(uint8_t opcode)
 
 static bool is_offered(const struct disk_command *command, const struct disk_lun *lun)
 {
-	return !(command->flags & NEEDS_THIN) || (lun && lun->store->thin);
+	uint32_t flags = command->flags;
+	if (likely(!(flags & (NEEDS_THIN | NEEDS_GATEWAYS | RESERVES))))
+		return true;
+	if (flags & RESERVES)
+		return !lun || lun->args.sharing != ISERD_SHARED_SNAPSHOT;
+	return lun && (flags & NEEDS_THIN ? lun->store->thin : lun->args.sharing == ISERD_SHARED_IMAGE);
+}
+
+/* A LUN has all the service actions of an opcode, or none. */
+static const struct disk_command *first_offered(const struct disk_lun *lun, uint8_t opcode)
+{
+	const struct disk_command *first = first_by_opcode[opcode];
+	return likely(first && is_offered(first, lun)) ? first : NULL;
 }
 
 /* `action` counts only where the opcode has service actions. */
 static const struct disk_command *find_command(const struct disk_lun *lun, uint8_t opcode, uint16_t action)
 {
-	const struct disk_command *command = first_by_opcode[opcode];
+	const struct disk_command *command = first_offered(lun, opcode);
 	if (likely(command && !command->has_action))
-		return is_offered(command, lun) ? command : NULL;
+		return command;
 	for (; command && command < commands_end && command->usage[0] == opcode; command++)
 		if ((command->usage[1] & ACTION_MASK) == action)
 			return command;
@@ -199,9 +216,8 @@ bool disk_task_decode(struct disk_task *task)
 	if (unlikely(!task->lun) && !(task->command->flags & ANY_LUN))
 		return refuse(task, SENSE_NO_SUCH_LUN);
 	if (unlikely(!command))
-		return first_by_opcode[opcode] && first_by_opcode[opcode]->has_action
-			       ? refuse_cdb_field(task, 1)
-			       : refuse(task, SENSE_INVALID_OPCODE);
+		return first_offered(task->lun, opcode) ? refuse_cdb_field(task, 1)
+							: refuse(task, SENSE_INVALID_OPCODE);
 	uint8_t length = cdb_length(opcode);
 	if (unlikely(task->cdb[length - 1] & NACA))
 		return refuse_cdb_field(task, length - 1);
@@ -262,7 +278,7 @@ static bool report_opcodes_run(struct disk_task *task)
 	const uint8_t *cdb = task->cdb;
 	size_t timeouts_length = cdb[2] & 0x80 ? sizeof unspecified_timeouts : 0;
 	unsigned selection = cdb[2] & 0x07;
-	const struct disk_command *first = first_by_opcode[cdb[3]];
+	const struct disk_command *first = first_offered(task->lun, cdb[3]);
 	if (selection == ALL)
 		return report_all_opcodes(task, timeouts_length);
 	if (selection > BY_EITHER || (first && selection == (first->has_action ? BY_OPCODE : BY_ACTION)))

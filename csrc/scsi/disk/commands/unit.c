@@ -1,8 +1,5 @@
 /* Commands that ask about the unit or the target, and touch no block. */
 #include "scsi/disk/commands/handlers.h"
-#include "scsi/disk/port.h"
-
-#define EXTENDED_HEADER 1 /* the second format of REPORT TARGET PORT GROUPS */
 
 bool request_sense_run(struct disk_task *task)
 {
@@ -71,26 +68,6 @@ bool read_capacity_16_run(struct disk_task *task)
 	data[13] = (uint8_t)__builtin_ctz(max32(physical_block_size >> lun->block_shift, 1));
 	data[14] = (lun->store->thin ? 0x80 : 0) | (lun->store->holes_zero ? 0x40 : 0);
 	return disk_task_reply(task, data, sizeof data);
-}
-
-bool report_port_groups_run(struct disk_task *task)
-{
-	/* One group, which is active and optimized and has no other state. */
-	const uint8_t group[16] = {
-		[1] = 0x01,
-		[3] = task->lun->args.port_group,
-		[7] = 2,
-		[11] = RELATIVE_PORT_ISCSI,
-		[15] = RELATIVE_PORT_SRP,
-	};
-	unsigned format = task->cdb[1] >> 5;
-	if (format > EXTENDED_HEADER)
-		return refuse_cdb_field(task, 1);
-	uint32_t header_length = format == EXTENDED_HEADER ? 8 : 4;
-	uint8_t header[8] = {[4] = EXTENDED_HEADER << 4};
-	put_be32(header, header_length - 4 + (uint32_t)sizeof group);
-	disk_task_reply(task, header, header_length);
-	return disk_task_reply(task, group, sizeof group);
 }
 
 /* The disk is shared, so it keeps running. A stop still flushes the cache, as a shutdown expects. */
