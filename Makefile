@@ -22,7 +22,7 @@ RUFF_VERSION := 0.17.8
 RUFF := build/ruff-$(RUFF_VERSION)/bin/ruff
 
 # Included files add to these. The longest come first.
-TEST_GOALS := test-lab-1 test-lab-2 test-host-sanitized test-rust-sanitized test-host test-c test-tsan \
+TEST_GOALS := test-lab-1 test-lab-2 test-host-sanitized test-rust-sanitized test-ceph test-host test-c test-tsan \
 	$(if $(ISERD_SOAK),test-rust)
 LINT_GOALS := lint-format lint-shell lint-python lint-rust lint-c
 # What the system tests run. It is built before any test starts.
@@ -94,7 +94,7 @@ SEEDS ?= 0..100000
 test-simulation:
 	ISERD_SEEDS=$(SEEDS) $(CARGO) test --locked --profile simulation --test simulation every_seed -- --nocapture
 
-.PHONY: test-system test-sanitized test-host test-host-sanitized test-lab-1 test-lab-2
+.PHONY: test-system test-sanitized test-host test-host-sanitized test-ceph test-lab-1 test-lab-2
 test-system: plain lab
 	ISERD=build/plain/iserd $(PYTEST) $(ARGS)
 
@@ -109,7 +109,11 @@ test-host: plain
 	ISERD=build/plain/iserd $(PYTEST) --durations=10 -m 'not lab $(PLAIN_CASES)'
 
 test-host-sanitized: sanitized
-	ISERD=build/sanitized/iserd $(PYTEST) --durations=10 -m 'not lab and $(SANITIZED_CASES)'
+	ISERD=build/sanitized/iserd $(PYTEST) --durations=10 -m 'not lab and not ceph and $(SANITIZED_CASES)'
+
+# A goal of their own, since these mostly wait for Ceph's timeouts.
+test-ceph: sanitized
+	ISERD=build/sanitized/iserd $(PYTEST) --durations=10 -m 'not lab and ceph and $(SANITIZED_CASES)'
 
 # Two guests may run at a time, and each takes half of the cases. Emulated CPUs spin while they wait for each
 # other, so a guest with one does the same work in less of the host's time. A soak and the sanitized cases

@@ -3,7 +3,7 @@
 # BENCHES chooses among the scripts; BENCH_ROUNDS and BENCH_SECONDS set the length of each comparison.
 # BENCH_LOGS names a folder in which to keep the logs.
 
-BENCHES ?= compare instructions verbs mounted queues scale fleet neighbours throttling faults
+BENCHES ?= compare instructions verbs mounted queues scale fleet neighbours throttling faults ceph
 
 build/bench/%: benches/%.c
 	@mkdir -p $(@D)
@@ -21,7 +21,12 @@ bench:
 BENCH_BUILD := $(if $(ISERD),,release)
 BENCH_BINARY := ISERD="$(or $(ISERD),$${CARGO_TARGET_DIR:-target}/release/iserd)"
 
-.PHONY: bench-counts bench-faults bench-mounted bench-neighbours bench-throttling bench-versus
+.PHONY: bench-ceph bench-counts bench-faults bench-mounted bench-neighbours bench-throttling bench-versus
+
+# An RBD LUN beside tgt's, and failovers. PARTS=speed, failover or scale runs only that.
+bench-ceph: $(BENCH_BUILD) lab
+	@packaging/setup test bench
+	@$(BENCH_BINARY) benches/ceph.py $(PARTS)
 
 # Prints counts for each I/O over verbs, and changes no page.
 bench-counts: $(BENCH_BUILD) lab cards

@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import ROOT, SOAK, namespace, scaled  # noqa: E402
 from harness.bench import Bench  # noqa: E402
+from harness.ceph import Ceph  # noqa: E402
 from harness.daemon import CRASH  # noqa: E402
 from harness.lab import Guest, Lab, Unavailable  # noqa: E402
 from harness.machine import Host  # noqa: E402
@@ -47,6 +48,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "guest" in item.fixturenames:
             item.add_marker(pytest.mark.lab)
+        if "ceph" in item.fixturenames:
+            item.add_marker(pytest.mark.ceph)
     items.sort(key=lambda item: item.get_closest_marker("lab") is not None)
     yield  # pytest applies -m and -k
     # Neighbouring cases take about the same time, so dealing them out in turn gives even shards.
@@ -107,6 +110,13 @@ def guest(lab, tmp_path, cleanup):
         return Guest(lab, tmp_path, cleanup)
     except Unavailable as reason:
         pytest.skip(f"the lab cannot run: {reason}")
+
+
+@pytest.fixture(scope="session")
+def ceph(tmp_path_factory):
+    """One cluster for a whole run. Each test makes its own images."""
+    with contextlib.ExitStack() as stack:
+        yield Ceph(Host(tmp_path_factory.mktemp("ceph"), stack))
 
 
 @pytest.fixture

@@ -84,6 +84,7 @@ class Raw:
         host.cleanup.callback(self.socket.close)
         self.name, self.isid = name, isid
         self.cmd_sn, self.max_cmd_sn, self.tag = 1, 0, 0
+        self.exp_stat_sn = 0
         self.digests = False
         self.settled = {}
         self.answers_pings = True
@@ -116,6 +117,8 @@ class Raw:
     def receive(self):
         pdu = self._receive()
         self.max_cmd_sn = pdu.word(32)
+        if pdu.has_status:
+            self.exp_stat_sn = (pdu.word(24) + 1) & 0xFFFFFFFF
         if self.answers_pings and pdu.opcode == Pdu.NOP_IN and pdu.word(20) != NO_TAG:
             self.send(
                 Pdu(bytes([Pdu.NOP_OUT | IMMEDIATE, FINAL]) + bytes(14) + pdu.header[16:24] + bytes(24))
@@ -188,6 +191,7 @@ class Raw:
 
     def command(self, cdb, flags=FINAL | SIMPLE, expected=0, data=b"", lun=1):
         pdu = self.request(Pdu.COMMAND, flags, data, lun).with_word(20, expected)
+        pdu.with_word(28, self.exp_stat_sn)
         pdu.header[32 : 32 + len(cdb)] = cdb
         return pdu
 

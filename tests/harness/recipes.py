@@ -1,14 +1,14 @@
-"""The code blocks of docs/recipes.md, so that a test runs what the manual says."""
+"""The code blocks of the manual, so that a test runs what the manual says."""
 
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
-def blocks(heading, replace=None):
+def blocks(heading, replace=None, page="recipes.md"):
     """The fenced blocks under `heading`, in order. `replace` maps examples to the values of the test."""
-    section = PAGE.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (DOCS / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     found = re.findall(r"^ *```\w*\n(.*?)^ *```$", section, re.MULTILINE | re.DOTALL)
     if not replace:
         return found

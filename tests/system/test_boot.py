@@ -312,3 +312,11 @@ def test_a_socket_for_another_user_works_under_the_unit(host, lab, installed):
         tries = (f"runuser -u qemu -- {connect} /run/iserd/{name}.sock" for name in ("vm1", "nbd", "control"))
         ran = site.run("; ".join(f"{each} || true" for each in tries))
         assert ran.out == "NBDMAGIC" and ran.log.count("Permission denied") == 2
+
+
+def test_the_package_needs_no_ceph(host, lab, installed):
+    guest = System(lab.shared, System.new_disk(host.scratch / "system", installed)).start(
+        host.shared, host.cleanup
+    )
+    assert not re.search("librbd|librados", guest.run("ldconfig -p").out)
+    assert "verified" in guest.run("iserd demo --once", timeout=DEADLINE).out

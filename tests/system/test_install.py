@@ -4,8 +4,11 @@ import os
 import re
 
 import pytest
-from harness import ROOT, wait_until
+from harness import ROOT, pattern, wait_until
+from harness.ceph import USER, Ceph
 from harness.package import build_deb, cargo
+from harness.raw import GOOD, Raw
+from harness.served import Served
 
 pytestmark = pytest.mark.install
 
@@ -71,3 +74,19 @@ def test_the_package_under_systemd_as_the_manual_has_it(host, guest):
     system.process.wait(120)
     guest.run("e2fsck -fn /var/lib/iserd/disk.img")
     assert guest.run("debugfs -R 'cat last' /var/lib/iserd/disk.img").out == "unsynced\n"
+
+
+def test_cephs_library_works_within_the_units_restrictions(host, guest):
+    package = build_deb(host, ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release")
+    ceph, target = Ceph(host, guest.host_address), Served(guest, allow=["*"])
+    # Where Ceph looks by default.
+    target.luns[1] = {"rbd": {"image": ceph.image(), "user": USER}}
+    system = Systemd(guest)
+    system.run(f"""rm -f /usr/sbin/policy-rc.d /var/lib/man-db/auto-update; dpkg --install {package}
+        printf '[global]\\nmon_host = v2:{ceph.address}:{ceph.port}\\n' >/etc/ceph/ceph.conf
+        echo '{ceph.keyring.read_text()}' >/etc/ceph/ceph.client.{USER}.keyring
+        echo '{target}' >/etc/iserd/iserd.toml
+        systemctl restart iserd; iserd status --wait 300s""")
+    data = pattern(4096)
+    assert Raw(host, target).login().write(0, data).status == GOOD
+    assert ceph.export(target.luns[1]["rbd"]["image"], host).read(0, len(data)) == data

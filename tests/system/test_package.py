@@ -17,6 +17,7 @@ def test_the_package(host, tgt):
     host.run(["dpkg-deb", "--extract", package, root])
     depends = host.run(["dpkg-deb", "--field", package, "Depends"]).out
     assert all(library in depends for library in ("libibverbs1", "librdmacm1", "libisal2", "liburing2"))
+    assert "librbd" not in depends and "librados" not in depends
     version = host.run(["dpkg-deb", "--field", package, "Version"]).out
     assert f"iserd {version}" == iserd(host, "--version").out, "add an entry to packaging/debian/changelog"
     assert host.run(["dpkg-deb", "--info", package, "conffiles"]).out == "/etc/iserd/iserd.toml\n"
@@ -116,7 +117,7 @@ def test_only_one_crate_has_a_program():
         assert not (manifest.parent / "src/main.rs").exists()
 
 
-@pytest.mark.parametrize("page", ["install", "migrating"])
+@pytest.mark.parametrize("page", ["install", "migrating", "ceph"])
 def test_the_configs_in_the_manual_are_valid(host, page):
     secret, config = host.scratch / "secret", host.scratch / "config"
     secret.touch(0o600)

@@ -7,6 +7,7 @@ mod files;
 mod infiniband;
 mod objects;
 mod pasted;
+mod rbd;
 mod released;
 mod sockets;
 mod values;

@@ -53,6 +53,11 @@ static void closed(struct disk_lun_owner *owner, int flush_error)
 	lun->flush_error = flush_error;
 }
 
+static void claimed(struct disk_lun_owner *owner)
+{
+	container_of(owner, struct rig_lun, owner)->claims++;
+}
+
 struct iserd_lun_args rig_lun_args(uint16_t id)
 {
 	return (struct iserd_lun_args){.settings = {.size = (uint64_t)RIG_BLOCKS * 512, .write_cache = true},
@@ -75,7 +80,8 @@ struct rig_lun *rig_open(struct disk_target *target, struct iserd_lun_args args,
 	if (!store)
 		store = sim_store_open(target == rig.target ? rig.reactor : own.other_reactor,
 				       args.settings.size);
-	*lun = (struct rig_lun){.owner = {save, closed}, .store = store, .args = args};
+	*lun = (struct rig_lun){
+		.owner = {.save = save, .closed = closed, .claimed = claimed}, .store = store, .args = args};
 	if (disk_lun_open(target, &args, store, saved, saved_size, &lun->owner, &lun->lun)) {
 		store_close(store, &ignored);
 		rig_settle();

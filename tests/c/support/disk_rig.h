@@ -18,6 +18,7 @@ struct rig_lun {
 	bool saves_slowly; /* the test calls disk_lun_saved, and not rig_settle */
 	bool closing, closed;
 	int flush_error;
+	uint32_t claims; /* how often its owner has been told of one */
 };
 
 struct rig_command {
