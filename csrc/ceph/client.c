@@ -173,6 +173,11 @@ static int identify(struct ceph_client *client)
 		result = ceph.rbd_get_id(client->image, (char *)about->id, sizeof about->id);
 	if (result >= 0 && client->snapshot)
 		result = ceph.rbd_snap_get_id(client->image, client->snapshot, &about->snapshot);
+	char *address = NULL;
+	if (result >= 0)
+		result = ceph.rados_getaddrs(client->cluster, &address);
+	(void)snprintf((char *)about->client, sizeof about->client, "%s", address ? address : "");
+	free(address);
 	(void)snprintf(client->object, sizeof client->object, "iserd.%s", about->id);
 	return result < 0 ? -result : ceph_client_measure(client, &about->size);
 }
@@ -258,6 +263,19 @@ static int ignore_progress(uint64_t done, uint64_t total, void *context)
 int ceph_client_enlarge(struct ceph_client *client, uint64_t size)
 {
 	return -ceph.rbd_resize2(client->image, size, false, ignore_progress, NULL);
+}
+
+static int ignore_extent(uint64_t offset, size_t length, int exists, void *context)
+{
+	(void)exists;
+	return ignore_progress(offset, length, context);
+}
+
+int ceph_client_probe(struct ceph_client *client, struct iserd_image_range range)
+{
+	int result = ceph.rbd_diff_iterate2(client->image, NULL, range.offset, range.length, true, false,
+					    ignore_extent, NULL);
+	return result < 0 ? -result : 0;
 }
 
 int ceph_client_ask(struct ceph_client *client, const char *command, struct ceph_bytes *answer)

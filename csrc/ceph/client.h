@@ -45,6 +45,8 @@ void ceph_client_close(struct ceph_client *client);
 int ceph_client_measure(struct ceph_client *client, uint64_t *size);
 /* It never shrinks the image. */
 int ceph_client_enlarge(struct ceph_client *client, uint64_t size);
+/* Asks the OSDs that have this part of the image about it. */
+int ceph_client_probe(struct ceph_client *client, struct iserd_image_range range);
 /* The command and its answer are JSON. */
 int ceph_client_ask(struct ceph_client *client, const char *command, struct ceph_bytes *answer);
 /* Returns 0 or ENOMEM, and never waits. */

@@ -51,6 +51,7 @@ struct notify_timeout_t;
 	F(rados_cluster_fsid, int, void *, char *, size_t) \
 	F(rados_mon_command, int, void *, const char **, size_t, const char *, size_t, char **, size_t *, char **, \
 	  size_t *) \
+	F(rados_getaddrs, int, void *, char **) \
 	F(rados_blocklist_add, int, void *, char *, uint32_t) \
 	F(rados_wait_for_latest_osdmap, int, void *) \
 	F(rados_buffer_free, void, char *) \

@@ -290,6 +290,7 @@ static int replace_record(struct request *it)
 /* clang-format off */
 JOB(measure, ceph_client_measure(it->client, &it->number), &it->number)
 JOB_WITH(uint64_t, enlarge, ceph_client_enlarge(it->client, ARGUMENT(uint64_t)))
+JOB_WITH(struct iserd_image_range, probe, ceph_client_probe(it->client, ARGUMENT(struct iserd_image_range)))
 JOB(ask, ceph_client_ask(it->client, it->data, &it->bytes), BYTES)
 JOB(lock_holder, ceph_lock_holder(it->client, &it->bytes, &it->flag), FLAG, BYTES)
 JOB(has_lock, ceph_lock_is_held(it->client, &it->flag), FLAG)

@@ -25,6 +25,7 @@ void op_disk_lun_update(struct call *call, struct lun_object *lun, const struct 
 		return;
 	}
 	struct iserd_gateway_report report = {.failure = lun->client ? rbd_store_failure(lun->store) : 0};
+	report.timed_out = rbd_store_timed_out(lun->store);
 	rbd_store_note_length(lun->store, view->length);
 	disk_lun_update(lun->lun, view, &report);
 	reply_disk_lun_update(call, &report);
@@ -65,10 +66,10 @@ static void check_drain(struct timer *timer)
 		timer_start(lun->store->reactor, timer, DRAIN_CHECK);
 		return;
 	}
-	uint32_t failure = lun->client ? (uint32_t)rbd_store_failure(lun->store) : 0;
+	uint32_t has_doubts = lun->client && rbd_store_has_doubts(lun->store);
 	ceph_object_release(lun->client);
 	lun->client = NULL;
-	reply_disk_lun_deactivate(call_unpark(&lun->deactivating), &failure);
+	reply_disk_lun_deactivate(call_unpark(&lun->deactivating), &has_doubts);
 }
 
 void op_disk_lun_deactivate(struct call *call, struct lun_object *lun)

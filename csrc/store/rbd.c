@@ -23,8 +23,10 @@ struct rbd_store {
 	/* A channel uses these fields of the first store. */
 	_Atomic(struct ceph_client *) client; /* NULL while it is stopped */
 	_Atomic int failure;
+	atomic_bool has_failed_write;
 	_Atomic uint64_t intact; /* UINT64_MAX until the image has shrunk */
 	uint64_t length;
+	struct iserd_image_range timed_out; /* under `lock` */
 };
 
 static struct rbd_store *rbd_of(const struct store *store)
@@ -58,15 +60,25 @@ static void on_lease_timer(struct timer *timer)
 	answer_confirmed(container_of(timer, struct rbd_store, lease_timer));
 }
 
+static void stop_for(struct rbd_store *first, struct block_request *block)
+{
+	pthread_mutex_lock(&first->lock);
+	if (block->error == ETIMEDOUT && !first->timed_out.length)
+		first->timed_out = (struct iserd_image_range){block->offset, block->length};
+	pthread_mutex_unlock(&first->lock);
+	first->failure = block->error;
+	first->client = NULL;
+	block->error = STORE_NOT_OWNED;
+}
+
 /* `now` is no earlier than the request's end. */
 static void await_lease(struct rbd_store *channel, struct store_request *request, uint64_t now)
 {
 	struct rbd_store *first = rbd_of(channel->store.first);
-	if (unlikely(ends_ownership(request->block.error))) {
-		first->failure = request->block.error;
-		first->client = NULL;
-		request->block.error = STORE_NOT_OWNED;
-	}
+	if (unlikely(ends_ownership(request->block.error)))
+		stop_for(first, &request->block);
+	if (unlikely(request->block.error) && block_op_modifies(request->block.op))
+		first->has_failed_write = true;
 	request->time = now;
 	list_append(&channel->unconfirmed, &request->node);
 }
@@ -213,7 +225,9 @@ struct store *rbd_store_open(struct reactor *reactor, uint64_t size)
 
 void rbd_store_start(struct store *store, struct ceph_client *client)
 {
+	rbd_of(store)->timed_out.length = 0;
 	rbd_of(store)->failure = 0;
+	rbd_of(store)->has_failed_write = false;
 	rbd_of(store)->client = client;
 }
 
@@ -225,6 +239,20 @@ void rbd_store_stop(struct store *store)
 int rbd_store_failure(const struct store *store)
 {
 	return rbd_of(store)->failure;
+}
+
+bool rbd_store_has_doubts(const struct store *store)
+{
+	return rbd_of(store)->has_failed_write;
+}
+
+struct iserd_image_range rbd_store_timed_out(struct store *store)
+{
+	struct rbd_store *first = rbd_of(store);
+	pthread_mutex_lock(&first->lock);
+	struct iserd_image_range range = first->timed_out;
+	pthread_mutex_unlock(&first->lock);
+	return range;
 }
 
 void rbd_store_note_length(struct store *store, uint64_t length)

@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "iserd/ceph.h"
 #include "store/store.h"
 
 struct ceph_client;
@@ -20,7 +21,14 @@ struct store *rbd_store_open(struct reactor *reactor, uint64_t size);
 void rbd_store_start(struct store *store, struct ceph_client *client);
 /* Requests fail with STORE_NOT_OWNED from now on. Those that librbd has still end in their own time. */
 void rbd_store_stop(struct store *store);
-/* 0, or the errno value with which the store has stopped by itself. A failed write may then still land. */
+/* 0, or the errno value with which the store has stopped by itself. */
 int rbd_store_failure(const struct store *store);
+/*
+ * Whether a write since the start may still land. That holds for any that has failed: librbd reports only the
+ * first error of a request's parts, and another part may have timed out.
+ */
+bool rbd_store_has_doubts(const struct store *store);
+/* The first request that has timed out since the start. Without one, its length is 0. */
+struct iserd_image_range rbd_store_timed_out(struct store *store);
 /* The image's size, as it has just been found. */
 void rbd_store_note_length(struct store *store, uint64_t length);

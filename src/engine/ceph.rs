@@ -32,6 +32,8 @@ pub struct Image {
     pub size: u64,
     /// The pool of its header, and that of its data.
     pub pools: [i64; 2],
+    /// The address of the client that has opened it. It may have a prefix that a [`LockHolder`]'s lacks.
+    pub client: String,
 }
 
 pub struct LockHolder {
@@ -102,6 +104,7 @@ impl CephClient {
             // Serial numbers follow from it, so this rule can never change.
             id: format!("{cluster}/{}/{id}@{}", found.pool, found.snapshot),
             size: found.size,
+            client: text(&found.client),
             pools: [found.pool, found.data_pool],
         })
     }
@@ -112,6 +115,10 @@ impl CephClient {
 
     pub async fn enlarge(&self, size: u64) -> Result<(), Error> {
         op::ceph_enlarge(&self.handle, &size).await
+    }
+
+    pub async fn probe(&self, range: sys::iserd_image_range) -> Result<(), Error> {
+        op::ceph_probe(&self.handle, &range).await
     }
 
     /// The command and its answer are JSON.

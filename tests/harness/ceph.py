@@ -153,5 +153,5 @@ class Ceph:
             self.command("osd", f"set-{name}-ratio", f"{ratio:f}")
 
     def _is_full(self):
-        (pool,) = json.loads(self.command("osd", "dump", "--format=json"))["pools"]
+        pool, *_ = json.loads(self.command("osd", "dump", "--format=json"))["pools"]
         return "full" in pool["flags_names"].split(",")

@@ -210,6 +210,7 @@ def test_a_full_pool_refuses_only_what_needs_room(ceph, image, host):
     gateway = serve(host, ceph.store(image))
     handle = client(host, gateway)
     handle.pwrite(pattern(8 * MiB), 0)
+    before = ceph.blocklist()
     with ceph.full():
         with pytest.raises(nbd.Error) as failure:
             handle.pwrite(DATA, 32 * MiB, nbd.CMD_FLAG_FUA)
@@ -220,6 +221,8 @@ def test_a_full_pool_refuses_only_what_needs_room(ceph, image, host):
         assert gateway.daemon.stop() == 0
         gateway.daemon.start()
         assert handle.pread(8 * MiB, 0) == pattern(8 * MiB)[: 4 * MiB] + bytes(4 * MiB)
+    # Another part of the write that failed might have timed out.
+    assert ceph.blocklist() - before
     wait_until(lambda: is_written(handle, 32 * MiB), "a write to succeed")
     handle.flush()
 
@@ -267,6 +270,15 @@ def test_each_fault_has_its_cause_in_status_and_doctor_and_mends(ceph, host):
         cp {ceph.conf} {missing_conf}""")
     for lun in (2, 3, 5, 6, 7):
         gateway.wait_role("owner", lun)
+
+
+def test_doctor_finds_a_user_that_could_not_fence(ceph, image, host):
+    keyring, target, before = ceph.folder / host.unique("keyring"), Served(host), ceph.blocklist()
+    ceph.run(f"ceph auth get-or-create client.meek mon 'allow r' osd 'profile rbd' >{keyring}")
+    target.luns[1] = {"rbd": ceph.store(image, ceph.client_conf(keyring)) | {"user": "meek"}}
+    assert has(doctor(host, config(host, target))["problem"], "may not blocklist")
+    target.luns[1] = {"rbd": ceph.store(image)}
+    assert not doctor(host, config(host, target))["problem"] and ceph.blocklist() == before
 
 
 def test_it_leaves_an_image_to_another_client_that_has_locked_it(ceph, image, host):

@@ -1,9 +1,11 @@
 """Two gateways of one RBD image: ownership, failover, fences and reservations."""
 
+import json
 import struct
 
 import pytest
 from harness import TARGET, KiB, MiB, fio, kernel, scsi, wait_until
+from harness.ceph import POOL
 from harness.daemon import Daemon, discover, export, finish, is_done, start_write
 from harness.gateways import Gateway, log_in_with_multipath, pair
 from harness.multipath import wait_for_paths
@@ -194,6 +196,17 @@ def test_a_thawed_owner_does_not_answer_from_its_old_object_map(ceph, image, hos
     assert stale.finish()[read.tag].status != GOOD
 
 
+def test_a_gateway_that_dies_between_the_lock_and_the_record_is_replaced_at_once(ceph, image, host):
+    first, second = pair(host, ceph.store(image))
+    name = "iserd." + json.loads(ceph.rbd("info", image, "--format=json").out)["id"]
+    with first.frozen(), second.frozen():
+        record = json.loads(ceph.run(f"rados -p {POOL} getomapval {name} record /dev/stdout 2>/dev/null").out)
+        ceph.run(f"rados -p {POOL} setomapval {name} record '{json.dumps(record | {'owner': None})}'")
+        first.daemon.kill()
+    second.wait_role("owner")
+    assert not second.daemon.lines("has locked the image")
+
+
 @pytest.mark.parametrize("scheme", ["iscsi", "srp+tcp"])
 def test_a_write_that_arrives_after_the_lun_has_come_back_is_refused(ceph, image, host, scheme):
     first, second = pair(host, ceph.store(image), schemes=[scheme])
@@ -245,6 +258,28 @@ def test_an_owner_that_is_cut_off_from_ceph_gives_its_commands_back(ceph, image,
     assert not daemon.lines("path is down")
 
 
+def test_gateways_that_cannot_reach_the_data_try_once_each_and_then_wait(ceph, host):
+    pool = host.unique("data")
+    ceph.run(f"ceph osd pool create {pool} 1; rbd pool init {pool}")
+    conf = ceph.client_conf(ceph.folder / "keyring", rados_osd_op_timeout=4)
+    gateways = pair(host, ceph.store(ceph.image(64 * MiB, "--data-pool", pool), conf) | {"user": "admin"})
+    handle = connect(host, *(each.path() for each in gateways)).connect("data")
+    # With too few copies, the pool serves nothing.
+    ceph.run(f"ceph osd pool set {pool} size 2; ceph osd pool set {pool} min_size 2")
+    wait_until(
+        lambda: ceph.run(f"timeout 1 rados -p {pool} stat rbd_info", check=False).status == 124,
+        "the pool to stop",
+    )
+    before, waiting = ceph.blocklist(), start_write(handle, NEW, 0)
+    gateways[1].daemon.wait_log("is its owner", timeout=60)
+    gateways[1].wait_problem("not answered")
+    # Each reconnects several times meanwhile.
+    assert not any(is_done(handle, waiting) for _ in range(600))
+    assert len(ceph.blocklist() - before) == 1
+    ceph.command("osd", "pool", "set", pool, "min_size", 1)
+    finish(handle, waiting, 90)
+
+
 def test_two_hosts_cannot_pass_the_lun_to_and_fro(ceph, image, host):
     first, second = pair(host, ceph.store(image))
     one, two = first.login(name=HOSTS[0]), second.login(name=HOSTS[1])
@@ -267,7 +302,10 @@ def test_gateways_whose_configs_clash_stay_out(ceph, image, host):
     other.keys["portal_group"], other.luns[1]["block_size"] = 2, 4096
     other.reload()
     other.wait_problem("another WWID or block size")
+    assert owner.daemon.stop() == 0
+    wait_until(lambda: not other.lun()["gateway"]["owner"], "the owner to be missed")
     assert claim(other.login(), 2).sense == ACTIVATION_FAILED
+    owner.daemon.start()
     del other.luns[1]["block_size"]
     other.reload()
     other.wait_role("standby")

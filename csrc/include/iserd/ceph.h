@@ -11,6 +11,12 @@ struct iserd_ceph_image {
 	int64_t pool, data_pool;
 	uint64_t snapshot; /* 0 for the image itself */
 	uint8_t cluster[ISERD_CEPH_ID_MAX], id[ISERD_CEPH_ID_MAX];
+	uint8_t client[256]; /* the address of the client that has opened it */
+};
+
+/* In bytes. */
+struct iserd_image_range {
+	uint64_t offset, length;
 };
 
 /* A message from a gateway, which waits for its acknowledgement. */

@@ -1,6 +1,7 @@
 /* Arguments and results of the calls on served targets and their LUNs. */
 #pragma once
 
+#include "iserd/ceph.h"
 #include "iserd/core.h"
 
 #define ISERD_LUNS 16384
@@ -144,6 +145,8 @@ struct iserd_gateway_view {
 };
 
 struct iserd_gateway_report {
+	/* The first request that has timed out since the last activation. Without one, its length is 0. */
+	struct iserd_image_range timed_out;
 	uint64_t transfers;   /* the reads and writes so far */
 	int32_t failure;      /* 0, or the errno value with which the store has stopped by itself */
 	uint16_t is_reserved; /* with RESERVE, which no other gateway knows of */

@@ -8,13 +8,16 @@ use tokio::time::timeout;
 
 use super::Report;
 use crate::config::{self, Config, Rbd};
+use crate::engine::Engine;
 use crate::engine::ceph::CephClient;
-use crate::engine::{Engine, Error};
-use crate::text::format_size;
+use crate::text::{escape, format_size};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 16;
 const LIST_POOLS: &str = r#"{"prefix": "osd pool ls", "detail": "detail", "format": "json"}"#;
+/// The monitors check the permission first, and then refuse the address.
+const BLOCKLIST_NOBODY: &str =
+    r#"{"prefix": "osd blocklist", "blocklistop": "add", "addr": "nobody/0"}"#;
 
 #[derive(Deserialize)]
 struct Pool {
@@ -23,21 +26,30 @@ struct Pool {
     flags_names: String,
 }
 
-/// Returns the image's size, and whether one of its pools is full.
-async fn inspect(client: &CephClient, rbd: &Rbd) -> Result<(u64, bool), Error> {
-    let image = client.open(rbd).await?;
-    let pools = serde_json::from_slice::<Vec<Pool>>(&client.ask_monitors(LIST_POOLS).await?);
+/// Returns the image's size. Fails with the cause, and after a semicolon the remedy.
+async fn inspect(client: &CephClient, rbd: &Rbd) -> Result<u64, String> {
+    let image = client.open(rbd).await.map_err(|it| it.message)?;
+    let refusal = client.ask_monitors(BLOCKLIST_NOBODY).await.err();
+    if rbd.image.snapshot.is_none()
+        && refusal.is_some_and(|it| matches!(it.code, libc::EACCES | libc::EPERM))
+    {
+        return Err("the user may not blocklist, so no gateway could take over after a crash; give it mon 'profile rbd'".into());
+    }
+    let pools = client
+        .ask_monitors(LIST_POOLS)
+        .await
+        .map_err(|it| it.message)?;
+    let pools: Vec<Pool> = serde_json::from_slice(&pools).map_err(|it| escape(&it.to_string()))?;
     let is_full = |pool: &Pool| {
         image.pools.contains(&pool.pool_id)
             && pool.flags_names.split(',').any(|flag| flag == "full")
     };
-    Ok((
-        image.size,
-        pools.map_err(std::io::Error::from)?.iter().any(is_full),
-    ))
+    match pools.iter().any(is_full) {
+        true => Err("its pool is full, so writes that need room fail; free or add space".into()),
+        false => Ok(image.size),
+    }
 }
 
-/// Fails with the cause, and after a semicolon the remedy.
 async fn examine(engine: &Engine, rbd: &Rbd) -> Result<u64, String> {
     let client = CephClient::create(&engine.place())
         .await
@@ -52,12 +64,7 @@ async fn examine(engine: &Engine, rbd: &Rbd) -> Result<u64, String> {
     let closed = client.closed();
     drop(client);
     let _ = timeout(TIMEOUT, closed).await;
-    match found.map_err(|it| it.message)? {
-        (_, true) => {
-            Err("its pool is full, so writes that need room fail; free or add space".into())
-        }
-        (size, false) => Ok(size),
-    }
+    found
 }
 
 pub async fn check(report: &mut Report, config: &Config) -> std::io::Result<()> {

@@ -72,7 +72,7 @@ impl DiskLun {
         op::disk_lun_activate(&self.0, &client.handle.id()).await
     }
 
-    /// Waits until the store has no request. Returns false if it had failed, so that a write may still land.
+    /// Waits until the store has no request. Returns false if a write that has failed may still land.
     pub async fn deactivate(&self) -> Result<bool, Error> {
         Ok(op::disk_lun_deactivate(&self.0).await? == 0)
     }

@@ -40,6 +40,16 @@ impl LunSupervisor {
         can_stay
     }
 
+    /// `None` if `work` is slow, or if the desired state changes first.
+    async fn briefly<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let mut desired_state = self.desired_state.clone();
+        tokio::select! {
+            biased;
+            _ = desired_state.changed() => None,
+            outcome = timeout(SLOW_AFTER, work) => outcome.ok(),
+        }
+    }
+
     /// `None` if the LUN is no longer wanted like this.
     async fn connect(
         &mut self,
@@ -158,7 +168,8 @@ impl LunSupervisor {
     ) -> Result<(), engine::Error> {
         let mut statuses = gateway.status();
         // A start or a command waits for the first report, so that comes with a role if one is found soon.
-        let _ = timeout(SLOW_AFTER, statuses.wait_for(|it| it.has_settled)).await;
+        let settled = async { drop(statuses.wait_for(|it| it.has_settled).await) };
+        self.briefly(settled).await;
         let (mut tried_to_enlarge, mut size_error, mut has_shrunk) = (None, None, false);
         loop {
             let mut status = statuses.borrow_and_update().clone();
@@ -170,12 +181,12 @@ impl LunSupervisor {
                 .filter(|_| status.error.is_none() && tried_to_enlarge != Some(desired.revision))
             {
                 tried_to_enlarge = Some(desired.revision);
-                match timeout(SLOW_AFTER, gateway.enlarge(size)).await {
-                    Ok(Ok(length)) => status.length = length,
-                    Ok(Err(cause)) => {
+                match self.briefly(gateway.enlarge(size)).await {
+                    Some(Ok(length)) => status.length = length,
+                    Some(Err(cause)) => {
                         size_error = Some(format!("cannot enlarge the image: {cause}"))
                     }
-                    Err(_) => size_error = Some(gateway::unanswered()),
+                    None => size_error = Some(gateway::unanswered()),
                 }
             }
             let size = whole_blocks(status.length, &desired.lun);
@@ -213,6 +224,7 @@ impl LunSupervisor {
                     if !self.follow(desired) || has_shrunk {
                         return Ok(());
                     }
+                    gateway.handle_reload();
                     serving.lun.configure(&desired.settings(serving.size)).await?;
                 }
                 _ = statuses.changed() => {}

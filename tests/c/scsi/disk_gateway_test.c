@@ -15,8 +15,8 @@ static struct iserd_gateway_report update(const struct rig_lun *lun, uint32_t st
 	struct iserd_gateway_view view = {.lease_end = lease_end,
 					  .inactive_state = state,
 					  .takes_claims = state == ISERD_ACCESS_STANDBY,
-					  .other_count = 1,
-					  .others = {{1, ISERD_ACCESS_OPTIMIZED}}};
+					  .other_count = 2,
+					  .others = {{1, ISERD_ACCESS_OPTIMIZED}, {3, ISERD_ACCESS_STANDBY}}};
 	struct iserd_gateway_report report = {0};
 	disk_lun_update(lun->lun, &view, &report);
 	rig_settle();
@@ -164,6 +164,16 @@ RIG_TEST(a_store_that_is_no_longer_owned_makes_the_lun_inactive)
 	on_shared(rig.a, cdb_read(0, 1), UNAVAILABLE);
 }
 
+RIG_TEST(only_a_confirmed_owner_calls_other_groups_inactive)
+{
+	struct rig_lun *lun = add_active();
+	on_shared(rig.a, CDB(0xa3, 0x0a, [9] = 255), SCSI_GOOD);
+	expect_data(0, 0, 0, 0, 48);
+	update(lun, ISERD_ACCESS_STANDBY, 0);
+	on_shared(rig.a, CDB(0xa3, 0x0a, [9] = 255), SCSI_GOOD);
+	expect_data(0, 0, 0, 0, 32);
+}
+
 RIG_TEST(without_a_lease_it_vouches_for_neither_ownership_nor_reservations)
 {
 	struct rig_lun *lun = add_active();
@@ -214,6 +224,7 @@ int main(void)
 		rig_test(a_claim_waits_until_it_is_refused_or_the_lun_is_active),
 		rig_test(a_claim_ends_with_the_gateways_client_or_its_lun),
 		rig_test(a_store_that_is_no_longer_owned_makes_the_lun_inactive),
+		rig_test(only_a_confirmed_owner_calls_other_groups_inactive),
 		rig_test(without_a_lease_it_vouches_for_neither_ownership_nor_reservations),
 		rig_test(an_adopted_preemption_is_reported_until_its_writes_have_ended),
 		rig_test(a_change_that_another_gateway_has_overtaken_is_busy),

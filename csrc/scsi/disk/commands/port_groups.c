@@ -24,6 +24,15 @@ static void report_group(struct disk_task *task, uint16_t id, uint16_t portal_gr
 	disk_task_reply(task, group, sizeof group);
 }
 
+/*
+ * Linux believes what one group says of another, and fails I/O to a group that it takes for inactive. So only
+ * the owner calls others inactive: any other gateway's news may be old.
+ */
+static bool is_reported(const struct iserd_port_group *other, bool is_owner)
+{
+	return is_owner || other->state == ISERD_ACCESS_OPTIMIZED;
+}
+
 bool report_port_groups_run(struct disk_task *task)
 {
 	const struct disk_lun *lun = task->lun;
@@ -33,12 +42,17 @@ bool report_port_groups_run(struct disk_task *task)
 		return refuse_cdb_field(task, 1);
 	uint32_t header_length = format == EXTENDED_HEADER ? 8 : 4;
 	uint8_t header[8] = {[4] = EXTENDED_HEADER << 4};
-	put_be32(header, header_length - 4 + (1 + view->other_count) * GROUP_LENGTH);
+	bool is_owner = view->other_count && gateway_is_confirmed_owner(lun);
+	uint32_t count = 1;
+	for (uint32_t i = 0; i < view->other_count; i++)
+		count += is_reported(&view->others[i], is_owner);
+	put_be32(header, header_length - 4 + count * GROUP_LENGTH);
 	disk_task_reply(task, header, header_length);
 	report_group(task, lun->args.port_group, lun->args.portal_group, lun->gateway.state);
 	for (const struct iserd_port_group *other = view->others; other < view->others + view->other_count;
 	     other++)
-		report_group(task, other->id, other->id, other->state);
+		if (is_reported(other, is_owner))
+			report_group(task, other->id, other->id, other->state);
 	return TASK_FINISHED;
 }
 

@@ -20,8 +20,9 @@ pub enum Decision {
     Unfit(String),
 }
 
-/// `own` is as the other gateways saw it in this round.
-pub fn decide(own: &Peer, answers: &[Answer]) -> Decision {
+/// `own` is as the other gateways saw it in this round. `mismatch` is kept from one round to the next, so that
+/// hosts do not get another disk while the owner restarts.
+pub fn decide(own: &Peer, answers: &[Answer], mismatch: &mut Option<String>) -> Decision {
     let (echoes, others): (Vec<_>, Vec<_>) =
         (answers.iter()).partition(|it| it.from.instance == own.instance);
     let group = own.portal_group;
@@ -30,13 +31,21 @@ pub fn decide(own: &Peer, answers: &[Answer]) -> Decision {
             "another gateway of this image has portal_group = {group} too; give each its own"
         ));
     }
-    if let Some(Answer { from, verdict }) = others.iter().find(|it| it.from.role == Role::Owner) {
-        return match verdict.clone() {
-            _ if from.shape != own.shape => Decision::Unfit(format!(
-                "the gateway of portal group {} shows another WWID or block size; give the LUN the same \
-                 `wwid`, `serial` and `block_size` on every gateway",
+    let owner = others.iter().find(|it| it.from.role == Role::Owner);
+    if let Some(Answer { from, .. }) = owner {
+        *mismatch = (from.shape != own.shape).then(|| {
+            format!(
+                "the gateway of portal group {} has shown another WWID or block size; give the LUN the same \
+                 `wwid`, `serial` and `block_size` on every gateway, and reload",
                 from.portal_group
-            )),
+            )
+        });
+    }
+    if let Some(cause) = mismatch {
+        return Decision::Unfit(cause.clone());
+    }
+    if let Some(owner) = owner {
+        return match owner.verdict.clone() {
             Some(Verdict::Granted(disputes)) => Decision::TakeOver(Some(disputes)),
             Some(Verdict::Refused(reason)) => Decision::Refused(reason),
             None => Decision::StandBy,
@@ -84,7 +93,7 @@ mod tests {
 
     /// For the gateway of portal group 2.
     fn beside(role: Role, other: Answer) -> Decision {
-        decide(&answer(2, role).from, &[answer(2, role), other])
+        decide(&answer(2, role).from, &[answer(2, role), other], &mut None)
     }
 
     #[test]
@@ -110,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_gateway_that_does_not_hear_itself_blames_nobody() {
-        assert_eq!(decide(&answer(2, Candidate).from, &[]), StandBy);
+        assert_eq!(decide(&answer(2, Candidate).from, &[], &mut None), StandBy);
     }
 
     #[test]
@@ -129,6 +138,23 @@ mod tests {
             TakeOver(Some(Disputes::default()))
         );
         assert_eq!(with(Verdict::Refused("no".into())), Refused("no".into()));
+    }
+
+    #[test]
+    fn a_mismatch_outlasts_the_owner_until_one_matches() {
+        let (own, mut other, mut mismatch) = (answer(2, Candidate), answer(1, Owner), None);
+        other.from.shape.wwid = "34".into();
+        let mut round = |others: &[Answer]| {
+            decide(
+                &own.from,
+                &[std::slice::from_ref(&own), others].concat(),
+                &mut mismatch,
+            )
+        };
+        assert!(matches!(round(&[other]), Unfit(_)));
+        assert!(matches!(round(&[]), Unfit(_)));
+        assert_eq!(round(&[answer(1, Owner)]), StandBy);
+        assert_eq!(round(&[]), TakeOver(None));
     }
 
     #[test]

@@ -35,6 +35,7 @@ pub type Failed = Result<Infallible, Error>;
 pub struct Member {
     pub shared: Arc<Shared>,
     pub client: CephClient,
+    pub address: String,
     pub instance: String,
     /// It has granted a claim.
     pub must_step_down: Notify,
@@ -47,10 +48,11 @@ pub fn failure(message: impl Into<String>) -> Error {
 }
 
 impl Member {
-    pub fn new(shared: Arc<Shared>, client: CephClient) -> Result<Self, Error> {
+    pub fn new(shared: Arc<Shared>, client: CephClient, address: String) -> Result<Self, Error> {
         Ok(Self {
             shared,
             client,
+            address,
             instance: hex::encode(random()?),
             must_step_down: Notify::new(),
             refreshing: Mutex::default(),
@@ -65,6 +67,7 @@ impl Member {
             state.has_adopted = false;
         }
         let serve = async {
+            self.await_osds().await?;
             if shared.is_snapshot {
                 return self.serve_snapshot().await;
             }
@@ -83,24 +86,33 @@ impl Member {
         }
     }
 
+    /// After a request has timed out, waits until its OSDs answer. Otherwise this gateway would take the LUN
+    /// back before one that reaches them, and would add to the blocklist at each timeout.
+    async fn await_osds(&self) -> Result<(), Error> {
+        let range = self.shared.state().report.timed_out;
+        if range.length == 0 {
+            return Ok(());
+        }
+        match self.client.probe(range).await {
+            Err(cause) if cause.code == libc::ETIMEDOUT => Err(cause),
+            // The image may have shrunk.
+            _ => Ok(()),
+        }
+    }
+
     /// It also keeps the status current while Ceph does not answer.
     async fn watch_store(&self) -> Failed {
         loop {
             sleep(HEARTBEAT).await;
             self.shared.update(|_| ()).await?;
-            match self.shared.state().report.failure {
-                0 => {}
+            let cause = match self.shared.state().report.failure {
+                0 => continue,
                 libc::ETIMEDOUT => {
-                    return Err(failure(
-                        "Ceph has not answered a request in time; check the network, and `ceph status`",
-                    ));
+                    "Ceph has not answered a request in time; check the network, and `ceph status`"
                 }
-                _ => {
-                    return Err(failure(
-                        "Ceph has blocklisted this gateway's client, or has taken its lock",
-                    ));
-                }
-            }
+                _ => "Ceph has blocklisted this gateway's client, or has taken its lock",
+            };
+            return Err(failure(cause));
         }
     }
 
@@ -108,7 +120,7 @@ impl Member {
     async fn serve_snapshot(&self) -> Failed {
         let serve = |state: &mut State| {
             (state.own.role, state.error, state.lease_end) = (Role::Owner, None, Duration::MAX);
-            state.read_at = Instant::now();
+            state.handle_read(Instant::now());
         };
         self.shared.lun.activate(&self.client).await?;
         loop {
@@ -154,8 +166,8 @@ impl Member {
         shared
             .update(|state| {
                 (state.has_adopted, state.recorded_owner) = (true, record.owner);
-                (state.lease_end, state.read_at, state.length) =
-                    (began + LEASE, Instant::now(), length);
+                (state.lease_end, state.length) = (began + LEASE, length);
+                state.handle_read(Instant::now());
             })
             .await?;
         // Only now does the state tell whether that has aborted any command.
@@ -242,12 +254,6 @@ impl Member {
     pub async fn enlarge(&self, size: u64) -> Result<u64, Error> {
         if self.client.measure().await? < size {
             let enlarged = self.client.enlarge(size).await;
-            // If the owner has just gone, librbd has taken the lock for this, and no gateway could take over.
-            let is_standby =
-                !matches!(self.shared.state().own.role, Role::Owner | Role::TakingOver);
-            if is_standby && self.client.has_lock().await? {
-                self.client.release_lock().await?;
-            }
             // Another gateway may have been quicker.
             if self.client.measure().await? < size {
                 enlarged?;

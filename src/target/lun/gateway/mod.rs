@@ -119,11 +119,9 @@ impl Gateway {
     }
 
     /// Serves through `client` until that fails. Then no request uses it any more.
-    async fn serve(&self, client: CephClient) -> Result<(), Error> {
-        let (shared, member) = (
-            &self.shared,
-            Arc::new(Member::new(self.shared.clone(), client)?),
-        );
+    async fn serve(&self, client: CephClient, address: String) -> Result<(), Error> {
+        let shared = &self.shared;
+        let member = Arc::new(Member::new(shared.clone(), client, address)?);
         *self.member() = Some(member.clone());
         let Err(cause) = member.run().await;
         let forget = |state: &mut State| {
@@ -133,7 +131,9 @@ impl Gateway {
         shared.update(forget).await?;
         shared.lun.reservations_saved(SaveOutcome::Failed);
         *self.member() = None;
-        shared.lun.deactivate().await.map(drop)
+        shared.lun.deactivate().await?;
+        // For the report of what has timed out meanwhile.
+        shared.update(|_| ()).await
     }
 
     /// Serves the LUN through one client after another. Returns when the LUN must be opened again: its name no
@@ -145,20 +145,20 @@ impl Gateway {
         mut client: CephClient,
         image: &Image,
     ) -> Result<(), Error> {
-        let mut closing = VecDeque::new();
+        let (mut closing, mut address) = (VecDeque::new(), image.client.clone());
         loop {
             closing.push_back(client.closed());
             let began = Instant::now();
-            self.serve(client).await?;
+            self.serve(client, address).await?;
             if closing.len() > MOST_CLOSING
                 && let Some(oldest) = closing.pop_front()
             {
                 oldest.await;
             }
             sleep(RECONNECT_PAUSE.saturating_sub(began.elapsed())).await;
-            client = loop {
+            (client, address) = loop {
                 match connect(target, config).await {
-                    Ok((client, found)) if found.id == image.id => break client,
+                    Ok((client, found)) if found.id == image.id => break (client, found.client),
                     Ok(_) => return Ok(()),
                     Err(cause) if cause.code == libc::ENXIO => return Ok(()),
                     Err(cause) => self.shared.become_unavailable(cause.message).await?,
@@ -166,6 +166,11 @@ impl Gateway {
                 sleep(RECONNECT_PAUSE).await;
             };
         }
+    }
+
+    /// The administrator has looked at the config, and may have retired the gateway that it clashed with.
+    pub fn handle_reload(&self) {
+        self.shared.state().mismatch = None;
     }
 
     /// Returns the image's size afterwards.

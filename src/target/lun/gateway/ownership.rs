@@ -68,9 +68,14 @@ impl Member {
             let answers = self.ask(question, ROUND_SECONDS).await?;
             if !answers.iter().any(|it| it.from.role == Role::Owner) {
                 shared.state().forget_owner();
+                // With no owner to pass it on to, librbd takes the lock for a resize.
+                if self.client.has_lock().await? {
+                    self.client.release_lock().await?;
+                }
             }
             (is_candidate, pause) = (false, HEARTBEAT);
-            match decide(&own, &answers) {
+            let decision = decide(&own, &answers, &mut shared.state().mismatch);
+            match decision {
                 Decision::StandBy => self.set_role(Role::Standby).await?,
                 Decision::Suspect => {
                     (is_candidate, pause) = (true, Duration::ZERO);
@@ -120,12 +125,12 @@ impl Member {
             .update(|state| state.own.role = Role::TakingOver)
             .await?;
         let (client, deadline) = (&self.client, Instant::now() + HANDOVER_TIMEOUT);
-        let mut owner = Record::read(client).await?.owner;
-        while is_stepping_down && owner.is_some() && Instant::now() < deadline {
+        let mut record = Record::read(client).await?;
+        while is_stepping_down && record.owner.is_some() && Instant::now() < deadline {
             sleep(HANDOVER_POLL).await;
-            owner = Record::read(client).await?.owner;
+            record = Record::read(client).await?;
         }
-        if owner.is_some() && owner != last {
+        if record.owner.is_some() && record.owner != last {
             return Err(failure("another gateway has been quicker"));
         }
         let mut fenced = None;
@@ -134,7 +139,9 @@ impl Member {
             is_watching,
         }) = client.lock_holder().await?
         {
-            if is_watching && owner.is_none_or(|it| it.client != address) {
+            let is_gateway = record.owner.is_some_and(|it| it.client == address)
+                || record.candidate.is_some_and(|it| it.ends_with(&address));
+            if is_watching && !is_gateway {
                 return Err(failure(format!(
                     "the Ceph client at {} has locked the image; stop what uses the image there",
                     escape(&address)
@@ -143,6 +150,13 @@ impl Member {
             client.blocklist(&address).await?;
             client.break_lock(&address).await?;
             fenced = Some(address);
+        }
+        loop {
+            let mut record = Record::read(client).await?;
+            record.candidate = Some(self.address.clone());
+            if record.write(client).await? {
+                break;
+            }
         }
         client.acquire_lock().await.map(|()| fenced)
     }
@@ -207,7 +221,7 @@ impl Member {
         self.set_role(Role::Standby).await?;
         if !shared.lun.deactivate().await? {
             return Err(failure(
-                "a request to Ceph has failed while this gateway stepped down",
+                "a write of this gateway has failed, so the next owner must blocklist its client",
             ));
         }
         shared.state().is_recorded = false;

@@ -28,6 +28,9 @@ pub struct Owner {
 pub struct Record {
     version: u32,
     pub owner: Option<Owner>,
+    /// The client of the last gateway that has gone for the lock. So it is known as a gateway if it dies with
+    /// the lock, before it has become the owner.
+    pub candidate: Option<String>,
     /// Counts the changes of the reservations.
     revision: u32,
     last_action: u32,
@@ -113,7 +116,7 @@ mod tests {
 
     /// Every later release must read this.
     const FIRST: &str = r#"{"version":1,"owner":{"instance":"0f","portal_group":2,"client":"192.0.2.1:0/7"},
-        "revision":5,"last_action":1,"aptpl":true,"reservations":{"reservation_type":3,"registrations":[{"key":
+        "candidate":"192.0.2.1:0/7","revision":5,"last_action":1,"aptpl":true,"reservations":{"reservation_type":3,"registrations":[{"key":
         "00000000000000a1","transport_id":"04ff","holder":true,"all_target_ports":false,"portal_group":2}],
         "generation":4},"added_later":[1]}"#;
 

@@ -13,6 +13,8 @@ use crate::engine::disk::{AluaState, GatewayView, MAX_OTHER_GATEWAYS};
 
 /// A round takes up to three seconds, and a standby is heard once in each.
 const SILENT_AFTER: Duration = Duration::from_secs(7);
+/// A gateway that stays silent for this long, while Ceph answers, has been retired.
+const RETIRED_AFTER: Duration = Duration::from_secs(600);
 /// As for a request that is stuck in a store.
 pub const SLOW_AFTER: Duration = Duration::from_secs(5);
 
@@ -45,6 +47,8 @@ pub struct State {
     /// Set while it is the owner, and has not agreed to step down.
     pub tenure: Option<Tenure>,
     pub report: GatewayReport,
+    /// How the last owner that it has heard differs from its config. It must not replace that owner.
+    pub mismatch: Option<String>,
     /// Why it is unavailable.
     pub error: Option<String>,
     has_settled: bool,
@@ -70,6 +74,7 @@ impl State {
             is_recorded: false,
             tenure: None,
             report: GatewayReport::default(),
+            mismatch: None,
             error: None,
             has_settled: false,
         }
@@ -85,6 +90,13 @@ impl State {
         if has_room && group != self.own.portal_group {
             self.others.insert(group, (peer.role, now));
         }
+    }
+
+    /// Ceph has answered a read of the record.
+    pub fn handle_read(&mut self, now: Instant) {
+        self.others
+            .retain(|_, (_, heard)| now - *heard < RETIRED_AFTER);
+        self.read_at = now;
     }
 
     /// After a round in which no gateway answered as the owner.
