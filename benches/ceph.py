@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from common import ROUNDS, SECONDS, alternate, cpu_seconds, new_host, publish, ratio
+from common import ROUNDS, SECONDS, alternate, cpu_seconds, filled, new_host, publish, ratio
 from harness import TARGET, KiB, MiB, fio, namespace, wait_until
 from harness.ceph import USER, Ceph
 from harness.daemon import Daemon, export, iserd
@@ -28,10 +28,12 @@ IMAGE_SIZE = 256 * MiB
 Job = tuple[str, int, int]
 JOBS: dict[str, Job] = {
     "4 KiB random read, depth 32": ("randread", 4 * KiB, 32),
+    "1 MiB random read, depth 8": ("randread", MiB, 8),
+    "1 MiB random write, depth 8": ("randwrite", MiB, 8),
     "4 KiB random write, depth 32": ("randwrite", 4 * KiB, 32),
-    "1 MiB read, depth 8": ("read", MiB, 8),
-    "1 MiB write, depth 8": ("write", MiB, 8),
 }
+# Small writes cut the OSD's objects into pieces, which makes it slower and slower. This joins them again.
+REWRITE: Job = ("write", 4 * MiB, 2)
 LUNS = 50
 IDLE_SECONDS = 20
 
@@ -48,16 +50,18 @@ def rbd_bench(ceph: Ceph, image: str, job: Job, count: int) -> float:
 
 def written_image(ceph: Ceph) -> str:
     image = ceph.image(IMAGE_SIZE)
-    rbd_bench(ceph, image, ("write", 4 * MiB, 1), IMAGE_SIZE // (4 * MiB))
+    rbd_bench(ceph, image, REWRITE, IMAGE_SIZE // REWRITE[1])
     return image
 
 
-def tgt(host: Host, ceph: Ceph) -> str:
-    """As it comes."""
-    address, control = f"127.0.0.1:{free_port()}", f"export TGT_IPC_SOCKET={host.scratch / 'tgt'}\n"
+def tgt(host: Host, ceph: Ceph, cache: bool) -> str:
+    """librbd's cache is on unless its user turns it off."""
+    port = free_port()
+    address, control = f"127.0.0.1:{port}", f"export TGT_IPC_SOCKET={host.scratch}/tgt{port}\n"
+    conf = ceph.client_conf(ceph.keyring, rbd_cache=str(cache).lower())
     host.spawn(f"{control}exec tgtd -f --iscsi portal={address}")
     admin = "tgtadm --lld iscsi --tid 1"
-    store = f"--bstype rbd -b {written_image(ceph)} --bsopts 'conf={ceph.conf};id={USER}'"
+    store = f"--bstype rbd -b {written_image(ceph)} --bsopts 'conf={conf};id={USER}'"
     host.run(f"""{control}
         until {admin} -o new -m target -T {TARGET}; do sleep 0.1; done
         {admin} -o new -m logicalunit -l 1 {store}
@@ -73,19 +77,38 @@ def perf(host: Host, url: str, job: Job) -> float:
 
 
 def speed(host: Host, ceph: Ceph) -> None:
-    urls = {
-        "iserd": Gateway(host, ceph.store(written_image(ceph))).wait_role("owner").path(),
-        "tgt": tgt(host, ceph),
+    gateway, direct = Gateway(host, ceph.store(written_image(ceph))).wait_role("owner"), written_image(ceph)
+    gateway.add(lun=2, path=filled(host, host.scratch, IMAGE_SIZE), size=None)
+    gateway.reload()
+    counts = {
+        job: int(rbd_bench(ceph, direct, job, 20 * job[2]) * SECONDS) for job in [*JOBS.values(), REWRITE]
     }
-    direct, rows = written_image(ceph), []
+    contenders: dict[str, Callable[[Job], float]] = {
+        "iserd": functools.partial(perf, host, gateway.path()),
+        "tgt": functools.partial(perf, host, tgt(host, ceph, cache=True)),
+        "tgt, no cache": functools.partial(perf, host, tgt(host, ceph, cache=False)),
+        "rbd bench": lambda job: rbd_bench(ceph, direct, job, counts[job]),
+        "iserd on a file": functools.partial(perf, host, gateway.path(2)),
+    }
+    contenders["rbd bench"](REWRITE)
+
+    def measure(run: Callable[[Job], float], job: Job) -> float:
+        if job[:2] == ("randwrite", 4 * KiB):
+            run(REWRITE)
+        return run(job)
+
+    rates, shares = [], []
+    others = ["tgt", "tgt, no cache", "rbd bench", "both hops"]
     for label, job in JOBS.items():
-        count = int(rbd_bench(ceph, direct, job, 20 * job[2]) * SECONDS)
-        contenders = {name: functools.partial(perf, host, url, job) for name, url in urls.items()}
-        runs = alternate({**contenders, "rbd bench": functools.partial(rbd_bench, ceph, direct, job, count)})
-        rates = (f"{statistics.median(each):,.0f}" for each in runs.values())
-        shares = (f"{ratio(runs['iserd'], runs[other]):.2f}" for other in ("tgt", "rbd bench"))
-        rows.append([label, *rates, *shares])
-    publish("ceph-speed", ["Job", "iserd", "tgt", "`rbd bench`", "iserd / tgt", "iserd / `rbd bench`"], rows)
+        runs = alternate(
+            {name: functools.partial(measure, run, job) for name, run in contenders.items()}, ROUNDS + 2
+        )
+        rates.append([label, *(f"{statistics.median(each):,.0f}" for each in runs.values())])
+        hops = zip(runs["rbd bench"], runs["iserd on a file"], strict=True)
+        runs["both hops"] = [1 / (1 / a + 1 / b) for a, b in hops]
+        shares.append([label, *(f"{ratio(runs['iserd'], runs[other]):.2f}" for other in others)])
+    publish("ceph-speed", ["Job", *contenders], rates)
+    publish("ceph-shares", ["iserd's rate, divided by that of", *others], shares)
 
 
 @contextlib.contextmanager
