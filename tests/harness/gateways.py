@@ -74,7 +74,7 @@ def pair(host, *stores, **keys):
 
 
 def log_in_with_multipath(guest, gateways):
-    """Linux's initiator, with the manual's multipath.conf and Debian's iscsid.conf. Returns the map's device."""
+    """Linux's initiator, with the manual's multipath.conf and Debian's iscsid.conf. Returns the device."""
     iscsi = OpenIscsi(guest, "tcp")
     (settings,) = blocks("Hosts with dm-multipath", page="ceph.md")
     start_multipathd(guest, multipath_tools(), settings + "defaults {\nfind_multipaths no\n}")

@@ -283,7 +283,7 @@ def test_doctor_finds_a_user_that_could_not_fence(ceph, image, host):
 
 def test_it_leaves_an_image_to_another_client_that_has_locked_it(ceph, image, host):
     before = ceph.blocklist()
-    script = f"""export CEPH_CONF={ceph.admin_conf}; exec rbd bench {image} --io-type write --io-threads 1 --io-total 1T"""
+    script = f"exec rbd -c {ceph.admin_conf} bench {image} --io-type write --io-threads 1 --io-total 1T"
     other = host.spawn(script, name="rbd")
     wait_until(lambda: "auto " in ceph.rbd("lock", "ls", image).out, "the lock to be taken")
     gateway = Gateway(host, ceph.store(image))

@@ -62,7 +62,7 @@ def write(peer, data, lun=1):
 
 
 def connect(host, *paths, **keys):
-    """A daemon that has found the first path active and the second on standby. Only a fence frees its blocks."""
+    """A daemon whose first path is active, and whose second is on standby. Only a fence frees its blocks."""
     daemon = Daemon(host, export("data", *paths, quarantine="1h"), **keys)
     wait_paths(daemon, "active", "standby")
     return daemon
@@ -157,7 +157,7 @@ def test_the_standby_takes_over_under_load_and_no_old_write_lands(ceph, image, h
 
 
 def overwrite_after_failover(owner, handle, proxy, kill=False):
-    """The frozen owner is sent OLD for block 0, and is not told that the session ends. NEW follows elsewhere."""
+    """The frozen owner gets OLD for block 0, and is not told that the session ends. NEW goes elsewhere."""
     link = proxy.links[-1]
     link.hold()
     waiting = start_write(handle, OLD, 0)
@@ -408,7 +408,8 @@ def test_linux_moves_the_lun_and_uses_a_session_from_before_the_move(ceph, image
     guest.run(f"""
         sg_stpg --active --tp=2 {device}
         until sg_turs {device}; do sleep 0.1; done
-        until grep -q active/optimized /sys/block/{device.removeprefix("/dev/")}/device/access_state; do sleep 0.1; done
+        cd /sys/block/{device.removeprefix("/dev/")}/device
+        until grep -q active/optimized access_state; do sleep 0.1; done
         dd if={source} of={device} bs=4k oflag=direct""")
     assert ceph.export(image, host).read(0, len(NEW)) == NEW
     assert len(second.daemon.lines("logged in")) == 1
