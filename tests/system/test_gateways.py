@@ -147,8 +147,8 @@ def test_the_standby_takes_over_under_load_and_no_old_write_lands(ceph, image, h
             first.daemon.start()
         first.wait_role("standby")
         load.wait_progress()
-        assert len(ceph.blocklist() - before) == 1 and daemon.lines("is fenced")
         assert ceph.export(image, host).read(0, len(NEW)) == NEW
+        assert len(ceph.blocklist() - before) == 1 and daemon.lines("is fenced")
         # And back, to a session that was there while the gateway stood by.
         wait_paths(daemon, "standby", "active")
         assert second.daemon.stop() == 0
