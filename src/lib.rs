@@ -22,3 +22,4 @@ pub mod state;
 pub mod sysfs;
 pub mod target;
 pub mod text;
+pub mod threads;

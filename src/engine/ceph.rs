@@ -7,6 +7,10 @@ use tokio::sync::watch;
 
 use super::{Engine, Error, Handle, Reactor, op, sys};
 use crate::config::Rbd;
+use crate::threads::Reservation;
+
+/// What a client starts as it opens, with Ceph's default settings.
+const THREADS: u64 = 16;
 
 /// One for each client that has not finished closing. That can take minutes while its cluster is away, and an
 /// engine that stopped would wait for it.
@@ -98,6 +102,7 @@ impl CephClient {
             image.name.as_bytes(),
             image.snapshot.as_deref().unwrap_or_default().as_bytes(),
         ];
+        let _threads = Reservation::take(THREADS).await?;
         let found = op::ceph_open(&self.handle).data(&names.join(&0)).await?;
         let (cluster, id) = (text(&found.cluster), text(&found.id));
         Ok(Image {

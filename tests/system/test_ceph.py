@@ -2,6 +2,7 @@
 
 import errno
 import json
+import resource
 import struct
 from datetime import UTC, datetime, timedelta
 
@@ -233,6 +234,19 @@ def is_written(handle, offset):
     except nbd.Error:
         return False
     return True
+
+
+def test_images_for_which_no_threads_are_left_wait_and_the_others_are_served(ceph, host):
+    gateway = serve(host, ceph.store(ceph.image()))
+    pid = gateway.daemon.process.pid
+    soft, hard = resource.prlimit(pid, resource.RLIMIT_NPROC)
+    resource.prlimit(pid, resource.RLIMIT_NPROC, (40, hard))
+    gateway.luns[2] = {"rbd": ceph.store(ceph.image())}
+    gateway.reload()
+    gateway.wait_problem("too few threads are left", 2)
+    assert gateway.role(1) == "owner"
+    resource.prlimit(pid, resource.RLIMIT_NPROC, (soft, hard))
+    gateway.wait_role("owner", 2)
 
 
 def test_each_fault_has_its_cause_in_status_and_doctor_and_mends(ceph, host):
