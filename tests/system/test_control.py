@@ -61,6 +61,8 @@ def test_status_describes_both_roles(host):
             "lun": 1,
             "state": "up",
             "path": str(disk.path),
+            "rbd": None,
+            "gateway": None,
             "size": 64 * MiB,
             "block_size": 512,
             "last_error": None,
