@@ -27,6 +27,8 @@ TEST_GOALS := test-lab-1 test-lab-2 test-host-sanitized test-rust-sanitized test
 LINT_GOALS := lint-format lint-shell lint-python lint-rust lint-c
 # What the system tests run. It is built before any test starts.
 TEST_BUILDS := plain sanitized lab cards c-programs
+# The system tests that failed in `make test`, with their causes. They end its output.
+FAILURES := build/failures.txt
 
 # $(call side_by_side,N) is a make that runs N more jobs than there are cores.
 side_by_side = $(MAKE) --jobs=$$(($(JOBS) + $(1))) --keep-going --output-sync=target
@@ -49,7 +51,9 @@ setup:
 test:
 	@packaging/setup test $(if $(LINT),lint)
 	@+$(call side_by_side,1) $(TEST_BUILDS)
-	@+$(call side_by_side,2) $(TEST_BUILDS:%=--assume-old=%) $(TEST_GOALS) $(if $(LINT),$(LINT_GOALS))
+	@: >$(FAILURES)
+	@+ISERD_FAILURES=$(FAILURES) $(call side_by_side,2) $(TEST_BUILDS:%=--assume-old=%) $(TEST_GOALS) \
+		$(if $(LINT),$(LINT_GOALS)) || { cat $(FAILURES); exit 1; }
 
 soak:
 	@ISERD_SOAK=1 $(MAKE) test

@@ -82,6 +82,15 @@ def pytest_runtest_makereport(item):
                 report.sections.append((str(log), "\n".join(tail)))
 
 
+def pytest_runtest_logreport(report):
+    """`make test` runs suites side by side, and repeats their failures at its end from this file."""
+    if report.failed and (path := os.environ.get("ISERD_FAILURES")):
+        with open(path, "a") as failures:
+            failures.write(
+                f"\n== {report.nodeid} failed in its {report.when}\n{report.longreprtext[-2000:]}\n"
+            )
+
+
 @pytest.fixture
 def cleanup(request, tmp_path):
     """One stack for both machines: what started last ends first, so daemons go before their targets."""

@@ -202,6 +202,15 @@ class Daemon:
         descriptors, _, resident, _ = found.out.split()
         return int(descriptors), int(resident) * KiB
 
+    def reactors(self):
+        """The fields of each reactor thread's `status` in /proc, in the order of the reactors."""
+        # Idle threads end at any time, also between the shell's listing and their turn.
+        found = self.machine.run(f"cat /proc/{self.process.pid}/task/*/status", check=False)
+        threads = [dict(re.findall(r"(\w+):\t(.*)", text)) for text in re.split(r"(?m)^(?=Name:)", found.out)]
+        reactors = [each for each in threads if each.get("Name", "").startswith("iserd-io")]
+        assert reactors, found.describe()
+        return sorted(reactors, key=lambda each: int(each["Name"].removeprefix("iserd-io")))
+
     def uri(self, name):
         return f"nbd+unix:///{name}?socket={self.socket}"
 

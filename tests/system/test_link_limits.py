@@ -5,7 +5,7 @@ from harness import MiB, pattern, wait_until
 from harness.daemon import Daemon, export, finish, start_write
 from harness.metrics import Metrics
 from harness.own import OwnTarget
-from harness.proxy import WRITES, IscsiProxy
+from harness.proxy import IscsiProxy, Pdu
 
 
 @pytest.mark.parametrize(("window", "outstanding"), [(40, 40), (200, 200), (400, 255)])
@@ -28,9 +28,12 @@ def test_tcp_fills_the_targets_window_up_to_its_own_limit(host, tgt, window, out
             handle.poll(10)
         return metrics.value("export_in_flight") == len(blocks)
 
+    def unanswered():  # of any kind, since the daemon's own REPORT LUNS may come among the writes
+        return sum((pdu.opcode == Pdu.COMMAND) - pdu.has_status for pdu in list(proxy.seen))
+
     wait_until(all_have_arrived, "the writes to reach the daemon")
-    wait_until(lambda: len(proxy.commands(*WRITES)) >= outstanding, "the window to fill")
-    assert len(proxy.commands(*WRITES)) == outstanding
+    wait_until(lambda: unanswered() >= outstanding, "the window to fill")
+    assert unanswered() <= outstanding
     link.release()
     for n, write in enumerate(writes):
         finish(handles[n % 3], write)

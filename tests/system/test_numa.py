@@ -39,13 +39,11 @@ def numa_guest(lab, tmp_path, cleanup, monkeypatch):
 
 def placement(daemon):
     """Each reactor's CPUs, and the arena's pages: on each node, and the bytes of them in huge pages."""
-    found = daemon.machine.run(f"""cd /proc/{daemon.process.pid}
-        for task in $(grep -l iserd-io task/*/comm); do grep Cpus_allowed_list "${{task%/*}}/status"; done
-        cat numa_maps smaps""").out
+    found = daemon.machine.run(f"cd /proc/{daemon.process.pid}; cat numa_maps smaps").out
     arena = max(re.findall(r"^(\w+) .* anon=(\d+)(.*)", found, re.M), key=lambda each: int(each[1]))
     nodes = {int(node): int(pages) * 4096 for node, pages in re.findall(r"N(\d)=(\d+)", arena[2])}
     huge = re.search(rf"^{arena[0]}-.*?AnonHugePages: +(\d+)", found, re.M | re.S)
-    return sorted(re.findall(r"Cpus_allowed_list:\s+(\S+)", found)), nodes, int(huge[1]) * 1024
+    return sorted(each["Cpus_allowed_list"] for each in daemon.reactors()), nodes, int(huge[1]) * 1024
 
 
 @pytest.mark.lab

@@ -8,7 +8,6 @@ import re
 import socket
 import time
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 from harness import ROOT, TARGET, MiB, pattern, sick, wait_until
@@ -147,8 +146,7 @@ def test_a_full_store_shows_in_both_roles(host):
 @contextlib.contextmanager
 def stopped_reactor(daemon):
     """Stops that one thread, as a page fault on a disk that hangs would."""
-    threads = Path(f"/proc/{daemon.process.pid}/task").iterdir()
-    (thread,) = [int(each.name) for each in threads if name_of(each) == "iserd-io0\n"]
+    thread = int(daemon.reactors()[0]["Pid"])
     ptrace = ctypes.CDLL(None, use_errno=True).ptrace
     if ptrace(PTRACE_SEIZE, thread, None, None) != 0:
         pytest.skip(f"cannot trace the daemon: {os.strerror(ctypes.get_errno())}")
@@ -158,12 +156,6 @@ def stopped_reactor(daemon):
         yield
     finally:
         ptrace(PTRACE_DETACH, thread, None, None)
-
-
-def name_of(thread):
-    with contextlib.suppress(OSError):
-        return (thread / "comm").read_text()
-    return None
 
 
 def test_status_answers_although_a_reactor_does_not(host):

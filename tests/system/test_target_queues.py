@@ -1,7 +1,5 @@
 """A target with its connections on two reactors. tests/c/engine/target_queues_test.c has the races."""
 
-import re
-
 import pytest
 from harness import SOAK, TARGET, MiB, fio, kernel, scaled, scsi
 from harness.conformance import Suite
@@ -16,11 +14,7 @@ ENGINE = table("[engine]", reactors=2, poll="0s")
 
 def sleeps(daemon):
     """Of each reactor."""
-    script = f"grep -l iserd-io /proc/{daemon.process.pid}/task/*/comm | sed s/comm$/status/ | xargs cat"
-    found = re.findall(
-        r"iserd-io(\d).*?\nvoluntary_ctxt_switches:\s+(\d+)", daemon.machine.run(script).out, re.S
-    )
-    return [int(count) for _, count in sorted(found)]
+    return [int(reactor["voluntary_ctxt_switches"]) for reactor in daemon.reactors()]
 
 
 def busiest_reactor(daemon, work):
