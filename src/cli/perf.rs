@@ -193,6 +193,8 @@ async fn show_progress(volume: &Volume, size: u64) {
 async fn measure(arguments: &Arguments, service: &Service, name: &str) -> Outcome<Measurement> {
     let export = service.export(name).ok_or("the export did not start")?;
     let device = export.first_attempt().await?;
+    // A queue without a session would pass its load to another, and the report would not show that.
+    export.wait_for_every_queue().await?;
     let load = arguments.load(&device)?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let stop_when_asked = async {

@@ -68,6 +68,8 @@ pub struct PathView {
     pub state: PathStatus,
     /// `None` unless it is disabled.
     pub drain: Option<Drain>,
+    /// No queue lacks it, not even one that is still connecting.
+    pub is_on_every_queue: bool,
     /// On every queue that has it.
     pub is_sick: bool,
     /// Its place in the volume's statistics.
@@ -214,5 +216,18 @@ impl Export {
         let view = view.wait_for(|view| view.device.is_some() || all_failed(view));
         let view = view.await.map_err(|_| "the export was removed")?;
         (view.device.clone()).ok_or_else(|| view.last_error().unwrap_or_default())
+    }
+
+    /// Waits until every queue has every path. Gives up once one of them has failed, and says why.
+    pub async fn wait_for_every_queue(&self) -> Result<(), String> {
+        let mut view = self.view.clone();
+        let is_complete = |view: &View| view.paths.iter().all(|path| path.is_on_every_queue);
+        let has_failed = |view: &View| view.paths.iter().any(PathView::is_impaired);
+        let view = view.wait_for(|view| is_complete(view) || has_failed(view));
+        let view = view.await.map_err(|_| "the export was removed")?;
+        match is_complete(&view) {
+            true => Ok(()),
+            false => Err(view.last_error().unwrap_or_default()),
+        }
     }
 }

@@ -1,6 +1,8 @@
 """One export on several queues: each has its own sessions, and every guarantee holds between them."""
 
 import json
+import threading
+import time
 
 import pytest
 from harness import INITIATOR, MiB, fio, pattern, wait_until
@@ -160,7 +162,7 @@ def test_lio_ends_a_lost_srp_channel_when_the_first_logs_in_again(host, guest):
     wait_until(daemon.is_healthy, "both channels")
 
 
-def test_a_target_that_takes_only_one_session_serves_every_client(host, tgt):
+def with_only_one_session(host, tgt):
     admitted = []
 
     def refuse_other_sessions(pdu):
@@ -170,7 +172,11 @@ def test_a_target_that_takes_only_one_session_serves_every_client(host, tgt):
                 return pdu.with_word(36, 0x0302 << 16)  # out of resources
         return None
 
-    daemon = Daemon(host, config(tgt.start().url(via=IscsiProxy(host, tgt, refuse_other_sessions)), hold=0))
+    return tgt.start().url(via=IscsiProxy(host, tgt, refuse_other_sessions))
+
+
+def test_a_target_that_takes_only_one_session_serves_every_client(host, tgt):
+    daemon = Daemon(host, config(with_only_one_session(host, tgt), hold=0))
     handles = [daemon.connect("data"), daemon.connect("data")]
     for number, handle in enumerate(handles):
         handle.pwrite(pattern(MiB, number), number * MiB)
@@ -192,9 +198,25 @@ def test_a_reload_cannot_change_the_number_of_queues(host, tgt):
     handle.pwrite(NEW, 0)
 
 
-def test_perf_uses_a_session_for_each_queue(host, tgt):
-    proxy = IscsiProxy(host, tgt.start())
-    flags = ["--initiator-name", INITIATOR, "--duration", "200ms", "--queues", 2, "--depth", 1, "--json"]
-    report = json.loads(iserd(host, "perf", tgt.url(via=proxy), *flags).out)
-    assert proxy.logins() == report["queues"] == 2
+PERF = ["--initiator-name", INITIATOR, "--duration", "200ms", "--queues", 2, "--depth", 1, "--json"]
+
+
+def test_perf_uses_a_session_for_each_queue_also_if_one_logs_in_late(host, tgt):
+    sessions, reading = [], set()
+
+    def delay_second_session(pdu):
+        if pdu.opcode == Pdu.LOGIN and pdu.header[8:14] not in sessions:
+            sessions.append(pdu.header[8:14])
+            time.sleep(len(sessions) - 1)
+        if pdu.opcode == Pdu.COMMAND and pdu.cdb[0] in READS:
+            reading.add(threading.current_thread())  # each connection has its own
+
+    proxy = IscsiProxy(host, tgt.start(), delay_second_session)
+    report = json.loads(iserd(host, "perf", tgt.url(via=proxy), *PERF).out)
+    assert proxy.logins() == len(reading) == report["queues"] == 2
     assert report["operations"] == len(proxy.commands(*READS)) and not proxy.commands(*WRITES)
+
+
+def test_perf_fails_if_a_queue_gets_no_session(host, tgt):
+    refused = iserd(host, "perf", with_only_one_session(host, tgt), *PERF, check=False)
+    assert refused.status == 1 and not refused.out and "out of resources" in refused.log

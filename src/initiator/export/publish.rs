@@ -54,6 +54,7 @@ impl ExportTask {
             address: first.address.clone(),
             state,
             drain: drain::progress(queues),
+            is_on_every_queue: queues.iter().all(|path| path.state.rank().is_some()),
             is_sick: routed.peek().is_some() && routed.all(is_sick),
             route: first.io.route,
             problem: match is_partly_up {
