@@ -269,13 +269,8 @@ impl DeviceSupervisor {
         };
         let (name, node) = (self.name.clone(), self.node());
         let node = node.ok_or(Interruption::Vanished)?;
-        if known.is_none() {
-            info!("export is attached: {name} as {node}");
-        } else {
-            info!("export is attached again: {name} as {node}");
-            if blocking::run(move || node.is_read_only()).await != device.read_only {
-                warn!("{node} and export {name} differ in being read-only; detach and attach it");
-            }
+        if known.is_some() && blocking::run(move || node.is_read_only()).await != device.read_only {
+            warn!("{node} and export {name} differ in being read-only; detach and attach it");
         }
         let is_partitions = |other: &str| link::disk_of_partition(other) == Some(&name);
         let wishes = link::Wishes {
@@ -288,6 +283,9 @@ impl DeviceSupervisor {
             (now.connected, now.problem) = (true, None);
             now.record_outage();
         });
+        // Last, so that whoever follows the log finds the links.
+        let again = if known.is_some() { " again" } else { "" };
+        info!("export is attached{again}: {} as {node}", self.name);
         Ok((node, connection))
     }
 
