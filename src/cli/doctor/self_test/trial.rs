@@ -26,6 +26,8 @@ const BUFFER: u64 = 4 << 20;
 const PORT_TRIES: usize = 3;
 /// How long to wait for the cause of a failed request, which its link and the target report later.
 const CAUSE_TIMEOUT: Duration = Duration::from_millis(300);
+/// The target logs why a session has ended only after it has released the connection.
+const SESSION_END_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Case {
@@ -198,6 +200,17 @@ async fn initiate(login: &Login) -> Outcome<TrialResult> {
     })
 }
 
+/// Pauses at least once, since a failed login leaves no session to wait for.
+async fn wait_for_targets_cause(target: &target::Service) {
+    loop {
+        sleep(CAUSE_TIMEOUT).await;
+        let status = target.watch().status().await;
+        if status.iter().all(|it| it.initiators.is_empty()) {
+            return;
+        }
+    }
+}
+
 pub async fn run(case: &Case) -> Outcome<TrialResult> {
     stage("starting the target")?;
     let config = config_on_free_port(case)?;
@@ -207,7 +220,7 @@ pub async fn run(case: &Case) -> Outcome<TrialResult> {
     let used = initiate(&login(engine, &config)).await;
     if let Err(cause) = &used {
         fail(&**cause)?;
-        sleep(CAUSE_TIMEOUT).await;
+        let _ = timeout(SESSION_END_TIMEOUT, wait_for_targets_cause(&target)).await;
     }
     target.shutdown().await?;
     used
