@@ -13,10 +13,13 @@
 void reply_queue_push(struct reply_queue *queue, struct outgoing *outgoing)
 {
 	pthread_mutex_lock(&queue->lock);
-	if (list_is_empty(&queue->queued) && queue->fd >= 0)
-		(void)eventfd_write(queue->fd, 1);
+	bool was_empty = list_is_empty(&queue->queued);
 	list_append(&queue->queued, &outgoing->node);
 	pthread_mutex_unlock(&queue->lock);
+	/* Outside the lock, since the thread that this wakes may preempt this one, and then needs the lock.
+	 */
+	if (was_empty && queue->fd >= 0)
+		(void)eventfd_write(queue->fd, 1);
 }
 
 struct iserd_reply *reply_queue_pop(struct reply_queue *queue)
