@@ -25,7 +25,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use self::member::Member;
 pub use self::messages::{Role, Shape};
@@ -39,8 +39,9 @@ use crate::engine::disk::{DiskLun, DiskTarget, SaveOutcome};
 const RECONNECT_PAUSE: Duration = Duration::from_secs(2);
 /// Clients that may be closing beside the one in use. A close waits for the cluster.
 const MOST_CLOSING: usize = 2;
-/// For each half of leaving. A stop gives a LUN five seconds.
-const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// To step down and then to close, so a busy cluster may use all of it for the former. A stop gives a LUN five
+/// seconds.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub async fn connect(target: &DiskTarget, config: &Rbd) -> Result<(CephClient, Image), Error> {
     let client = target.ceph_client().await?;
@@ -184,13 +185,14 @@ impl Gateway {
     /// The result ends when the client has closed, which is after the LUN.
     pub async fn leave(self) -> impl Future<Output = ()> + use<> {
         let member = self.member().take();
+        let deadline = Instant::now() + LEAVE_TIMEOUT;
         if let Some(member) = &member {
-            let _ = timeout(LEAVE_TIMEOUT, member.step_down()).await;
+            let _ = timeout_at(deadline, member.step_down()).await;
         }
         let closed = member.map(|it| it.client.closed());
-        async {
+        async move {
             if let Some(closed) = closed {
-                let _ = timeout(LEAVE_TIMEOUT, closed).await;
+                let _ = timeout_at(deadline, closed).await;
             }
         }
     }
