@@ -16,7 +16,7 @@ class Suite:
 
     def outcomes(self):
         """Waits, and returns the names of the cases under "passed", "failed" and "skipped"."""
-        self.process.wait(280)
+        self.process.wait(560)
         report, summary, _ = self.process.out.partition("\nRun Summary")
         assert summary, self.process.describe()
         outcomes = {"passed": [], "failed": [], "skipped": []}

@@ -168,6 +168,10 @@ class _HostProcess(Process):
     def _signal(self, target, number):
         with contextlib.suppress(ProcessLookupError):
             os.kill(target, number)
+        if number == signal.SIGSTOP:
+            # The other threads run on until the one that takes the signal has had its turn.
+            flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+            wait_until(lambda: os.waitid(os.P_PID, self.pid, flags), f"{self.job.name} to stop")
 
 
 class Host(Machine):

@@ -1,6 +1,7 @@
 """Discovery joins only portals that lead to one disk, and a name stays with its disk."""
 
 import json
+import time
 import tomllib
 
 import pytest
@@ -44,10 +45,18 @@ def listed_with(host, server, *others):
 def test_two_servers_with_one_target_name_stay_apart(host, default_identities, listed_by):
     first, second = two_servers(host, default_identities)
     if listed_by == "two sections":
-        daemon = Daemon(host, section(first), section(second))
+        portal, sections = first, [section(first), section(second)]
     else:
-        daemon = Daemon(host, section(first, listed_with(host, first, second)))
-    handles = [daemon.connect(PLAIN), daemon.connect(apart(second))]
+        portal = listed_with(host, first, second)
+        sections = [section(first, portal)]
+    began = time.monotonic()
+    daemon = Daemon(host, *sections)
+    wait_until(lambda: len(daemon.paths()) == 2, "both exports")
+    names = [PLAIN, apart(second)]
+    if apart(portal) in daemon.paths():
+        assert time.monotonic() - began >= 1, "the plain name is kept for the first portal for a second"
+        names = [apart(portal), PLAIN]
+    handles = [daemon.connect(name) for name in names]
     assert [handle.pread(512, 0) for handle in handles] == [pattern(512, 0), pattern(512, 1)]
     why = "tgt's default" if default_identities else "another disk"
     assert len(daemon.lines(f"WARN.*apart from.*{why}")) == 1

@@ -55,8 +55,10 @@ def test_a_blank_store_never_passes_for_the_old_disk(bench):
     peer = bench.restart()
     assert scsi.naa(peer) == original and peer.read(0, len(DATA)) == DATA
 
+    bench.daemon.kill()
     os.truncate(bench.path, 0)
-    assert scsi.naa(bench.restart()) != original
+    bench.daemon.start()
+    assert scsi.naa(bench.login()) != original
 
 
 def test_a_bad_store_takes_down_only_its_lun_and_is_tried_again(bench, host):

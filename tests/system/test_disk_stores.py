@@ -36,7 +36,10 @@ def serve(host, guest, *luns, up=None):
     target = Served(guest)
     target.luns = dict(enumerate(luns, 1))
     daemon = Daemon(guest, str(target))
-    return daemon, Raw(host, target).login(luns=target.luns if up is None else up)
+    up = target.luns if up is None else up
+    for lun in up:
+        daemon.wait_log(f"LUN {lun} serves")  # a start waits only briefly for a store
+    return daemon, Raw(host, target).login(luns=up)
 
 
 def test_devices_and_files_hold_their_data_buffered_and_direct(host, guest):
@@ -116,7 +119,7 @@ def test_a_device_that_shrank_does_not_get_its_blocks_back(host, guest):
     for lun in (1, 2):
         assert peer.complete(peer.read_command(8192, 4096, lun=lun)).sense == scsi.READ_ERROR
     daemon.command("reload")
-    assert peer.luns() == []
+    wait_until(lambda: peer.luns() == [], "both LUNs to be withdrawn")
 
 
 def test_a_device_that_has_no_length_for_a_while_returns_as_the_same_disk(host, guest):

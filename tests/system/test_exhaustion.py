@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import socket
-from pathlib import Path
 
 import pytest
 from harness import INITIATOR, TARGET, KiB, MiB, raw, scaled, srp, wait_until
@@ -137,10 +136,14 @@ def test_idlers_of_each_kind_make_room_for_a_login(host, scheme, idlers, login):
 
 def test_a_burst_of_logins_does_not_evict_itself(host):
     target = in_memory(host, 1)
-    Daemon(host, str(target), prefix=["prlimit", "--nofile=512"])
+    daemon = Daemon(host, str(target), prefix=["prlimit", "--nofile=512"])
+    # So that the whole burst arrives at once, however slow this test is.
+    daemon.process.signal(signal.SIGSTOP)
+    host.cleanup.callback(daemon.process.signal, signal.SIGCONT)
     burst = [Raw(host, target, isid=isid) for isid in range(200)]
     for peer in burst:
         peer.send(peer.login_request(raw.TO_FULL_FEATURE, **peer.names()))
+    daemon.process.signal(signal.SIGCONT)
     assert [raw.login_status(peer.receive()) for peer in burst] == [0] * len(burst)
 
 
@@ -160,7 +163,7 @@ def test_a_flood_of_refusals_is_counted_and_hides_no_other_line(host):
 
     wait_until(lambda: sum(counts()) == attempts, "the count of the lines that were left out")
     assert len(counts()) < attempts * 3 / 4
-    assert len(daemon.lines(" serves ")) == len(target.luns)
+    daemon.wait_log(" serves ", len(target.luns))
 
 
 def threads(daemon):
@@ -174,6 +177,7 @@ def test_idle_luns_have_no_threads(host):
         if lun % 3 == 1:
             del target.luns[lun]["path"]
     daemon = Daemon(host, table("[engine]", reactors=1), str(target))
+    daemon.wait_log(" serves ", len(target.luns))  # a start waits only briefly for its stores
     peer = Raw(host, target).login(luns=target.luns)
     for lun in target.luns:
         assert peer.write(0, bytes(4096), lun=lun).status == GOOD
@@ -197,8 +201,6 @@ def test_reads_from_a_hung_file_system_hold_up_nothing_else(host):
     reader = Raw(host, target).login(luns=(2,))
     server.signal(signal.SIGSTOP)
     host.cleanup.callback(server.signal, signal.SIGCONT)
-    states = Path(f"/proc/{server.pid}/task")
-    wait_until(lambda: all(") T " in each.read_text() for each in states.glob("*/stat")), "nbdkit to stop")
     reader.send(*(reader.read_command(128 * index, 64 * KiB, lun=2) for index in range(40)))
     reader.ping()
     assert Raw(host, target, isid=2).login().read(0, 512) == bytes(512)

@@ -133,9 +133,11 @@ def test_a_path_that_found_no_room_on_record_is_waited_for_after_a_crash(host, t
     small.fill()
     daemon.reload(second)
     daemon.wait_log("every export would wait")
+    incomplete = small.state_dir / "run/incomplete-paths.json"
+    wait_until(incomplete.exists, "the list to be marked as incomplete")
     if gets_room:
         small.empty()
-        wait_until(lambda: not (small.state_dir / "run/incomplete-paths.json").exists(), "the record")
+        wait_until(lambda: not incomplete.exists(), "the record")
     daemon.kill()
     daemon.configure(first)
     daemon.start()

@@ -70,7 +70,7 @@ def test_digests(host, peer, digests):
     assert not daemon.lines("path is down")
 
 
-@pytest.mark.parametrize(("digest", "position"), [("Header", 20), ("Data", 100)])
+@pytest.mark.parametrize(("digest", "position"), [("Header", 20), ("Data", 2000)])
 def test_a_wrong_digest_ends_the_connection_and_the_read_is_repeated(host, tgt, digest, position):
     tgt.targets[TARGET].parameters[f"{digest}Digest"] = "CRC32C"
     proxy = Proxy(host, tgt)

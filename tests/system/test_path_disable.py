@@ -140,11 +140,12 @@ def test_it_waits_for_the_writes_of_every_queue_and_flushes_behind_them(host, si
     wait_until(lambda: len(sick.waiting()) == 2, "both writes")
     sick.manage = lambda function, lun: SILENCE
     command = disable_in_background(daemon, urls[0])
+    assert daemon.is_healthy()
 
     # Neither other I/O nor other commands wait for it.
     handles[0].pwrite(DATA, 2 * MiB)
     daemon.command("reload")
-    assert daemon.is_healthy() and command.running
+    assert command.running
     held = sick.waiting()
     for each in held:
         each.finish()
@@ -152,10 +153,11 @@ def test_it_waits_for_the_writes_of_every_queue_and_flushes_behind_them(host, si
     for handle, write in zip(handles, writes, strict=True):
         finish(handle, write)
     for write in held:
+        # A path that lags may also get test READs.
         own = [
             each.op in FLUSHES
             for each in sick.commands
-            if each.session is write.session and (each.is_io or each.op in FLUSHES)
+            if each.session is write.session and (each.is_write or each.op in FLUSHES)
         ]
         assert own == [False, True]
     assert sum(each.is_write for each in sick.commands) == 3

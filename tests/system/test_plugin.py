@@ -151,7 +151,8 @@ def test_mutual_chap_with_nbdkits_ways_to_give_a_password(host):
     theirs = [f"target-user={MUTUAL.target_user}", f"target-password={MUTUAL.target_secret}"]
     server = Nbdkit(host, *ours, *theirs, options=["--verbose"])
     assert server.connect().pread(512, 0) == bytes(512)
-    assert server.process.lines("export is up") and MUTUAL.secret not in server.process.log
+    server.process.wait_log("export is up")
+    assert MUTUAL.secret not in server.process.log
 
     assert "authentication" in refusal(host, tgt.url())
     assert "authentication failed" in refusal(host, *ours[:2], "password=not-the-right-one")
@@ -206,7 +207,8 @@ def test_io_fails_after_hold_and_works_once_the_target_is_back(host, tgt):
     proxy.down()
     with pytest.raises(nbd.Error) as failure:
         handle.pread(512, 0)
-    assert failure.value.errno == "EIO" and server.process.lines("no path for longer than hold")
+    assert failure.value.errno == "EIO"
+    server.process.wait_log("no path for longer than hold")
     proxy.up()
 
     def reads():

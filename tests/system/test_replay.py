@@ -56,7 +56,7 @@ def test_a_late_write_is_fenced_through_a_surviving_portal(host, peer):
     disk = peer.skip_idle_probe().add()
     lost, survivor = Proxy(host, peer.start()), Proxy(host, peer)
     daemon = Daemon(host, export("data", peer.url(via=lost), peer.url(via=survivor), quarantine="1h"))
-    daemon.wait_log("path is up", 2)
+    wait_until(daemon.is_healthy, "both paths")
     handle = daemon.connect("data")
     (link,) = lost.links
     lost.refuse()
@@ -113,6 +113,7 @@ def test_after_a_crash_a_session_that_reloads_made_is_waited_out(host, tgt):
     moved = export("data", tgt.url(), path_timeout="20s", quarantine="3s")
     daemon.reload(more, moved)
     daemon.wait_log("path is up", 2)
+    wait_until(daemon.is_healthy, "the new session to be on record")
     daemon.reload(moved)
     daemon.kill()
     start = time.monotonic()
@@ -141,7 +142,7 @@ def test_a_write_that_cannot_be_fenced_holds_up_only_its_blocks(host, tgt):
     daemon = Daemon(
         host, export("data", tgt.url(via=lost), other.start().url(f"{TARGET}-b"), quarantine="6s")
     )
-    daemon.wait_log("path is up", 2)
+    wait_until(daemon.is_healthy, "both paths")
     handle, bystander = daemon.connect("data"), daemon.connect("data")
     lost.refuse()
     start = time.monotonic()

@@ -37,7 +37,7 @@ def test_luns_that_answer_neither_writes_nor_aborts_stay_stuck_on_their_own(host
     start_reads(hung[0], 1)
     wait_until(lambda: has_had(LUN_RESET, 1), "a reset of the LUN that has only a read")
     assert {lun for function, lun in target.managed if function == LUN_RESET} == {1}
-    assert daemon.lines(r"resetting LUN 1 of iscsi://127\.0\.0\.1:\d+/iqn\.")
+    daemon.wait_log(r"resetting LUN 1 of iscsi://127\.0\.0\.1:\d+/iqn\.")
     read(good)
     assert not any(is_done(*write) for write in writes[::40])
     target.heal()

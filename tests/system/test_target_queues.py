@@ -12,15 +12,16 @@ from harness.srp import GUID, Channel, srp_target
 ENGINE = table("[engine]", reactors=2, poll="0s")
 
 
-def sleeps(daemon):
-    """Of each reactor."""
-    return [int(reactor["voluntary_ctxt_switches"]) for reactor in daemon.reactors()]
+def switches(daemon):
+    """Of each reactor. One that is preempted after an answer may find the next command without a sleep."""
+    kinds = ("voluntary_ctxt_switches", "nonvoluntary_ctxt_switches")
+    return [sum(int(reactor[kind]) for kind in kinds) for reactor in daemon.reactors()]
 
 
 def busiest_reactor(daemon, work):
-    before = sleeps(daemon)
+    before = switches(daemon)
     work()
-    growth = [after - earlier for earlier, after in zip(before, sleeps(daemon), strict=True)]
+    growth = [after - earlier for earlier, after in zip(before, switches(daemon), strict=True)]
     return growth.index(max(growth))
 
 

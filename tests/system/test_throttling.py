@@ -58,8 +58,10 @@ class Both:
         parts = {"export": status["exports"], "lun": target["luns"], "initiator": target["statistics"]}
         return parts[self.place][0]["iops_limit"], parts[self.place][0]["bandwidth_limit"]
 
-    def wait_throttled(self, limit):
+    def wait_throttled(self, limit, handle=None):
         def seconds():
+            if handle:
+                handle.poll(0)  # it sends the rest of its backlog only when asked
             return self.metrics.value(f"{self.place}_throttled_seconds_total", f'limit="{limit}"')
 
         before = seconds()
@@ -113,7 +115,7 @@ def test_a_backlog_holds_up_no_neighbour_and_ends_in_order_with_its_limit(host, 
     handle = both.daemon.connect("data")
     blocks = 100
     writes = [start_write(handle, pattern(KiB, n), n % blocks * KiB) for n in range(scaled(4, 8) * blocks)]
-    both.wait_throttled("iops")
+    both.wait_throttled("iops", handle)
     other = both.daemon.connect("other")
     other.pwrite(pattern(MiB), 0)
     assert other.pread(MiB, 0) == pattern(MiB)

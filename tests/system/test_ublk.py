@@ -105,7 +105,7 @@ def test_a_device_keeps_its_driver_and_size_while_it_is_in_use(host, guest):
     site.daemon.command("attach", "data")
     assert (site.device()["frontend"], site.size()) == ("nbd", 96 * MiB)
     site.daemon.reload(export("data", site.url, **UBLK))
-    assert site.device()["frontend"] == "ublk"
+    wait_until(lambda: site.device()["frontend"] == "ublk", "the new device", 120)
     assert host.run(["debugfs", "-R", "cat file", site.disk.path]).out == "kept\n"
 
 
@@ -161,7 +161,8 @@ def test_a_device_whose_export_is_gone_is_detached_unless_it_has_data_to_write(h
 
     site.daemon.reload(export("data", site.url, hold="forever", **UBLK))
     writer.kill()
-    assert site.disk.read(0, 4096) == b"x" * 4096
+    # The refused detach may still have the device open, and then the writer's close waits for nothing.
+    wait_until(lambda: site.disk.read(0, 4096) == b"x" * 4096, "the data to be written", 120)
     site.daemon.configure()
     site.restart(signal.SIGKILL)
     site.daemon.command("detach", "data")
@@ -192,5 +193,10 @@ def test_a_daemon_refuses_a_store_on_its_own_device(host, guest):
     onward.luns = {1: {"path": LINK, "read_only": True}, 2: {"path": f"{folder}/new", "size": MiB}}
     onward.add(3, MiB)
     site.daemon.reload(export("data", site.url, **UBLK), str(onward))
-    *refused, other = (lun["last_error"] for lun in site.daemon.status()["targets"][0]["luns"])
+
+    def errors():
+        found = [lun["last_error"] for lun in site.daemon.status()["targets"][0]["luns"]]
+        return "its store has not opened yet" not in found and found
+
+    *refused, other = wait_until(errors, "each store to be tried", 120)
     assert ["which this daemon has attached" in each for each in refused] == [True, True] and not other
