@@ -36,8 +36,9 @@ bool gateway_admits(struct disk_task *task)
 	if (flags & ANY_LUN)
 		return true;
 	bool is_confirmed = nexus->confirmed >= lun->gateway.activation;
-	bool is_served = (flags & ON_STANDBY) || (is_active(lun) && is_confirmed);
-	if (is_active(lun) && is_confirmed)
+	bool is_open = is_active(lun) && is_confirmed;
+	bool is_served = (flags & ON_STANDBY) || is_open;
+	if (is_open)
 		*itl_flags(nexus, lun) &= (uint16_t)~ITL_GATED;
 	if (task->attribute == DISK_FOR_COPY)
 		return is_served || refuse_as_inactive(task);
