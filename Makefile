@@ -89,8 +89,9 @@ test-rust:
 	$(CARGO) test --locked --workspace
 
 # The unit tests and the simulation, on the same C objects as the daemon that `sanitized` builds.
+# Cargo builds a daemon for them too. If that unwinds as tests do, it needs no library of its own.
 test-rust-sanitized:
-	$(CARGO) test --locked --workspace --features sanitize
+	CARGO_PROFILE_DEV_PANIC=unwind $(CARGO) test --locked --workspace --features sanitize
 
 SEEDS ?= 0..100000
 
@@ -119,9 +120,8 @@ test-host-sanitized: sanitized
 test-ceph: sanitized
 	ISERD=build/sanitized/iserd $(PYTEST) --durations=10 -m 'not lab and ceph and $(SANITIZED_CASES)'
 
-# Two guests may run at a time, and each takes half of the cases. Emulated CPUs spin while they wait for each
-# other, so a guest with one does the same work in less of the host's time. A soak and the sanitized cases
-# have two, to meet races.
+# Two guests may run at a time, and each takes half of the cases. A guest with one CPU does the same work in
+# less of the host's time. A soak and the sanitized cases have two, to meet races.
 PLAIN_GUEST = ISERD_LAB_CPUS=$(or $(ISERD_LAB_CPUS),$(if $(ISERD_SOAK),2,1)) ISERD=build/plain/iserd
 
 test-lab-1 test-lab-2: test-lab-%: plain sanitized lab

@@ -155,7 +155,10 @@ fn build() -> Result<(), Box<dyn Error>> {
     // Hashed before anything is compiled, so that the next build notices an edit made during this one.
     let mut inputs = Inputs::default();
     inputs.hash(&files);
-    compile(&files, &mut inputs, &out)?;
+    // Clippy links nothing, and has an `OUT_DIR` of its own.
+    if !cfg!(clippy) {
+        compile(&files, &mut inputs, &out)?;
+    }
     let headers = files.iter().filter(|file| file.starts_with("csrc/include"));
     generate_bindings(inputs.hash(headers), &out)
 }

@@ -14,7 +14,7 @@ from harness import ROOT, SOAK, namespace, scaled  # noqa: E402
 from harness.bench import Bench  # noqa: E402
 from harness.ceph import Ceph  # noqa: E402
 from harness.daemon import CRASH  # noqa: E402
-from harness.lab import Guest, Lab, Unavailable  # noqa: E402
+from harness.lab import CHEAP_EMULATION, FULL_EMULATION, Guest, Lab, Unavailable  # noqa: E402
 from harness.machine import Host  # noqa: E402
 from harness.pairings import make_peer  # noqa: E402
 from harness.tgt import Tgt  # noqa: E402
@@ -108,7 +108,7 @@ def host(tmp_path, cleanup):
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
-    lab = Lab(tmp_path_factory.getbasetemp())
+    lab = Lab(tmp_path_factory.getbasetemp(), scaled(CHEAP_EMULATION, FULL_EMULATION))
     yield lab
     lab.halt()
 

@@ -25,6 +25,11 @@ AGENT = ("10.0.9.15", 22)
 SUBNETS = (2, 3)
 CONTROL_SUBNET = 9
 MOST_GUESTS = 2
+# Every feature that QEMU has, and a thread for each CPU.
+FULL_EMULATION = ("-accel", "tcg", "-cpu", "max")
+# This takes much less of a busy host's time. Linux copies memory faster on an older CPU, and CPUs that take
+# turns on one thread do not spin while they wait for each other.
+CHEAP_EMULATION = ("-accel", "tcg,thread=single", "-cpu", "Westmere")
 KERNEL_FAULT = r"Oops|kernel BUG|WARNING: CPU|blocked for more than"
 # LIO keeps the ID of a connection that it rejects while its portal closes. The ID has no queue pair, and so
 # the kernel crashes when its device is removed.
@@ -105,8 +110,9 @@ class Lab:
 
     kernel_arguments, qemu_options = "", ()
 
-    def __init__(self, shared):
+    def __init__(self, shared, emulation=FULL_EMULATION):
         self.shared = shared
+        self._emulation = emulation
         self.monitor = shared / "monitor"
         self.fabrics = ()
         self._qemu = None
@@ -152,7 +158,7 @@ class Lab:
         )
         self._qemu = host.spawn(
             [
-                *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "4G"),
+                *("qemu-system-x86_64", *self._emulation, "-m", "4G"),
                 *("-smp", os.environ.get("ISERD_LAB_CPUS", "2")),
                 *("-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"),
                 *("-kernel", image / "vmlinuz", "-initrd", image / "initramfs.cpio"),

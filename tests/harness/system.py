@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-from .lab import SCRIPTS, Guest, Lab, Unavailable
+from .lab import CHEAP_EMULATION, SCRIPTS, Guest, Lab, Unavailable
 
 
 class System(Lab):
@@ -12,10 +12,10 @@ class System(Lab):
     kernel_arguments = "LAB_SYSTEM=1 net.ifnames=0 systemd.journald.forward_to_console=1"
 
     def __init__(self, shared, disk):
-        super().__init__(shared)
+        super().__init__(shared, CHEAP_EMULATION)
         self.qemu_options = ("-drive", f"file={disk},if=virtio,cache=unsafe")
-        # A boot starts hundreds of programs, which is quickest on one plain CPU.
-        self.qemu_options += ("-smp", "1", "-cpu", "Westmere")
+        # A boot starts hundreds of programs, which is quickest on one CPU.
+        self.qemu_options += ("-smp", "1")
 
     @staticmethod
     def new_disk(path, base=None):
