@@ -16,8 +16,7 @@ void reply_queue_push(struct reply_queue *queue, struct outgoing *outgoing)
 	bool was_empty = list_is_empty(&queue->queued);
 	list_append(&queue->queued, &outgoing->node);
 	pthread_mutex_unlock(&queue->lock);
-	/* Outside the lock, since the thread that this wakes may preempt this one, and then needs the lock.
-	 */
+	/* Outside the lock: the woken thread may preempt this one, and needs the lock at once. */
 	if (was_empty && queue->fd >= 0)
 		(void)eventfd_write(queue->fd, 1);
 }

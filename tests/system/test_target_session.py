@@ -188,6 +188,7 @@ def test_the_window_closes_when_full_and_reopens_across_the_wrap(bench, host):
     for r2t in r2ts:
         peer.answer(r2t, b"w" * 512)
     assert {outcome.status for outcome in peer.finish(WINDOW).values()} == {GOOD}
+    peer.ping()  # a response does not offer the tasks whose responses leave in the same batch
     assert peer.max_cmd_sn == peer.cmd_sn + WINDOW - 1
     assert peer.read(0, WINDOW * 512) == b"w" * WINDOW * 512
 
