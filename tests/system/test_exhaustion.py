@@ -164,6 +164,7 @@ def test_a_flood_of_refusals_is_counted_and_hides_no_other_line(host):
     wait_until(lambda: sum(counts()) == attempts, "the count of the lines that were left out")
     assert len(counts()) < attempts * 3 / 4
     daemon.wait_log(" serves ", len(target.luns))
+    assert len(daemon.lines(" serves ")) == len(target.luns)
 
 
 def threads(daemon):
